@@ -1,0 +1,1 @@
+"""Shared instruments for four studies of what neural networks learn."""
