@@ -1,0 +1,1 @@
+"""Instruments for Transformers that multiply the elements of a finite group."""

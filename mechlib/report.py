@@ -1,0 +1,70 @@
+"""What a notebook leaves behind: its claims, its figures, and the list of runs that it stands on."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import plotly.graph_objects as go
+from IPython.display import HTML, display
+
+from mechlib import parameters
+from mechlib.claims import Claims, table_html
+from mechlib.files import write_bytes
+from mechlib.runs import Store
+
+SMOKE = "The smoke preset only checks that every cell runs."
+
+
+class Report:
+    """Holds the notebook's run `store` and `claims`, and writes under the parameter `out_dir`."""
+
+    def __init__(self, stem: str, p: parameters.Common) -> None:
+        self.stem, self.parameters = stem, p
+        self.folder = p.out_dir.expanduser().absolute()
+        self.folder.mkdir(parents=True, exist_ok=True)  # fail before the training, not after it
+        self._path("claims").unlink(missing_ok=True)  # a rerun that fails must not leave older verdicts
+        self.store = Store(retrain=p.retrain, device=p.device)
+        self.claims = Claims(suspended=SMOKE if p.preset == "smoke" else None)
+
+    def figure(self, name: str, figure: go.Figure) -> None:
+        """Show a figure, and keep it as `<out_dir>/figures/<stem>/<name>.json`."""
+        write_bytes(self.folder / "figures" / self.stem / f"{name}.json", figure.to_json().encode())
+        figure.show()
+
+    def finish(self, inputs: Mapping[str, Any]) -> HTML:
+        """Write the claims file and the list of runs used; return the table of verdicts."""
+        p, rows = self.parameters, self.claims.rows()
+        claims = {
+            "preset": p.preset,
+            "parameters": parameters.as_json(p),
+            "inputs": dict(inputs),
+            "claims": rows,
+        }
+        for part, content in (("runs", self.store.used), ("claims", claims)):
+            write_bytes(self._path(part), json.dumps(content, indent=1, ensure_ascii=False).encode() + b"\n")
+        return HTML(table_html(rows) + self._runs_html())
+
+    def _path(self, part: str) -> Path:
+        return self.folder / part / f"{self.stem}.json"
+
+    def _runs_html(self) -> str:
+        runs = self.store.used.values()
+        counts = Counter(run["origin"] for run in runs)
+        summary = ", ".join(f"{count} {origin}" for origin, count in counts.items()) or "none"
+        cost = duration(sum(run["seconds"] for run in runs))
+        items = "".join(f"<li>{escape(run['run'])}: {run['origin']}</li>" for run in runs)
+        return f"<details><summary>Runs used: {summary}. They took {cost} in all.</summary><ul>{items}</ul></details>"
+
+
+def say(text: str) -> None:
+    """Show a sentence built from measurements as a paragraph. Whatever it holds stays text."""
+    display({"text/html": f"<p>{escape(text)}</p>", "text/plain": text}, raw=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
