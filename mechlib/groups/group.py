@@ -29,11 +29,8 @@ class Group:
     fingerprint: str = field(init=False)
 
     def __post_init__(self) -> None:
-        check_order(self.name, len(self.labels))
         labels = tuple(map(str, self.labels))
-        label, count = Counter(labels).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"{self.name} has {count} elements labelled {label!r}")
+        check_labels(self.name, labels)
         table = np.asarray(self.table)
         if table.shape != (len(labels),) * 2 or table.dtype.kind not in "iu":
             raise ValueError(
@@ -80,6 +77,14 @@ def check_order(name: str, order: int) -> None:
         raise ValueError(f"{name} is too large: the limit is {MAX_ORDER:,} elements")
     if order < 2:
         raise ValueError(f"{name} is too small: a group to study needs at least 2 elements")
+
+
+def check_labels(name: str, labels: Sequence[str]) -> None:
+    """Refuse too many labels, too few, or one that is repeated."""
+    check_order(name, len(labels))
+    label, count = Counter(labels).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{name} has {count} elements labelled {label!r}")
 
 
 def read_only(array: np.ndarray) -> np.ndarray:
