@@ -107,7 +107,8 @@ def _tidy(cell: str) -> str:
 def _likeness(rows: Cells) -> float:
     """Split at the right delimiter, every row holds the same cells, even if labels hold other delimiters."""
     symbols = set().union(*rows)
-    if not rows or statistics.median_high(map(len, rows)) < 2 or symbols & {",", ";"}:
+    unsplit = any(symbol.endswith((",", ";")) for symbol in symbols)  # "a, b" cut at the space
+    if unsplit or not rows or statistics.median_high(map(len, rows)) < 2:
         return 0
     return statistics.mean(len(set(row)) for row in rows) / len(symbols)
 

@@ -132,6 +132,7 @@ def test_unquoted_commas_inside_labels(read):
         ("1,2,3\n2,3,1\n3,1,0", "closure fails, as 3 * 3 = 0"),
         ("0,2,1\n1,0,2\n2,1,0", "no identity; 0 comes closest, but 0 * 1 = 2"),
         ("0,0\n1,1", "no identity"),
+        ("0, 1, 2\n0, 0, 0\n0, 0, 0\n0, 0, 0", "no identity"),
         ("a,c,b\nb,a,c\nc,b,a", "no identity"),
         ("0,0,0\n0,1,2\n0,2,1", "inverses fail, as no element x has 0 * x"),
         ("0,1,2\n1,1,2\n2,2,1", "was read as a table without labels, its elements numbered from 0"),
