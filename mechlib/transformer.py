@@ -5,7 +5,7 @@ expose their stages (`project`, `mix`, `finish`), which lets a study skip or sha
 copying the arithmetic.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,9 +16,6 @@ from torch.nn import functional as F
 
 Stream = Float[Tensor, "batch pos width"]
 Heads = Float[Tensor, "batch pos head head_width"]
-Pattern = Float[Tensor, "batch head query key"]
-
-SHORT = 4  # keys, up to which attention takes the route for very short contexts
 
 
 @dataclass(frozen=True)
@@ -69,26 +66,16 @@ class Attention(nn.Module):
     def mix(self, q: Heads, k: Heads, v: Heads) -> Heads:
         """Attend causally. With fewer queries than keys, the queries are the last positions'."""
         queries, keys = q.shape[1], k.shape[1]
-        if keys <= SHORT:
-            # One product of all heads with all heads, read on its diagonal, beats many tiny products.
-            pairs = (q.flatten(1, 2) @ k.flatten(1, 2).mT).view(len(q), queries, self.heads, keys, self.heads)
-            pattern = self._pattern(pairs.diagonal(dim1=2, dim2=4).permute(0, 3, 1, 2), q.shape[-1])
-            spread = pattern.permute(0, 2, 3, 1).diag_embed(dim1=2, dim2=4).flatten(3).flatten(1, 2)
-            return self.hook_z((spread @ v.flatten(1, 2)).view(q.shape))
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         if queries == keys and not self.hook_pattern._forward_hooks:  # the fused kernel hides the pattern
             z = F.scaled_dot_product_attention(
                 q, k, v, dropout_p=self.dropout.p * self.training, is_causal=True
             )
         else:
-            z = self._pattern(q @ k.mT, q.shape[-1]) @ v
+            future = q.new_full((queries, keys), -torch.inf).triu(keys - queries + 1)
+            scores = torch.add(future, q @ k.mT, alpha=q.shape[-1] ** -0.5)
+            z = self.dropout(self.hook_pattern(scores.softmax(-1))) @ v
         return self.hook_z(z.transpose(1, 2))
-
-    def _pattern(self, scores: Pattern, head_width: int) -> Pattern:
-        queries, keys = scores.shape[-2:]
-        future = torch.full((queries, keys), -torch.inf, dtype=scores.dtype, device=scores.device)
-        scores = torch.add(future.triu(keys - queries + 1), scores, alpha=head_width**-0.5)
-        return self.dropout(self.hook_pattern(scores.softmax(-1)))
 
 
 class MLP(nn.Module):
@@ -119,10 +106,13 @@ class Block(nn.Module):
         x = self.ln1(x)
         return self.attn.queries(x), *self.attn.keys_values(x)
 
-    def finish(self, x: Stream, z: Heads) -> Stream:
-        """Everything after the heads have mixed their values `z`; it acts on each position alone."""
+    def finish(self, x: Stream, z: Heads, mlp: Callable[[Stream], Stream] | None = None) -> Stream:
+        """Everything after the heads have mixed their values `z`; it acts on each position alone.
+
+        `mlp` stands in for `self.mlp`, when a caller has a faster way to compute it.
+        """
         x = self.hook_resid_mid(x + self.dropout(self.hook_attn_out(self.attn.o(z.flatten(-2)))))
-        return self.hook_resid_post(x + self.dropout(self.hook_mlp_out(self.mlp(self.ln2(x)))))
+        return self.hook_resid_post(x + self.dropout(self.hook_mlp_out((mlp or self.mlp)(self.ln2(x)))))
 
     def forward(self, x: Stream) -> Stream:
         x = self.hook_resid_pre(x)

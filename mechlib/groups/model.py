@@ -1,10 +1,13 @@
 """The Transformer that multiplies group elements, and a fast path that shares work between pairs."""
 
+from functools import partial
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional as F
 
+from mechlib.groups.kernels import fused_mlp, table_attention
 from mechlib.transformer import Shape, Transformer
 
 Elements = Int[Tensor, " pair"]
@@ -19,36 +22,42 @@ def prompts(a: Elements, b: Elements, order: int) -> Int[Tensor, "pair 4"]:
     return torch.stack([a, torch.full_like(a, order), b, torch.full_like(a, order + 1)], dim=1)
 
 
-def multiply(model: Transformer, a: Elements, b: Elements) -> Float[Tensor, "pair order"]:
+def multiply(model: Transformer, a: Elements, b: Elements, fused: bool = True) -> Float[Tensor, "pair order"]:
     """`model(prompts(a, b, order))[:, -1]`, for about a third of the arithmetic.
 
     Attention is causal, so `[a, op]` is computed once an element, not once a pair. The first layer's
     queries, keys and values depend on one token. The last layer matters only at the last position.
     Under dropout, pairs with the same `a` share that prefix's masks, which leaves the expected gradient
-    as it is.
+    as it is. `fused=False` avoids the CPU kernels, which `torch.vmap` cannot enter.
+
+    The stream is one row a distinct position, `[row, 1, width]`: every `a`, the `op` after each, each pair's
+    `b`, and each pair's `=`. So at a site, `activation[-len(a):, -1]` is the last position, as in the model.
     """
-    order = model.shape.classes
+    order, pairs = model.shape.classes, len(a)
+    fused = fused and a.is_cpu and model.embed.weight.dtype == torch.float32
     elements = torch.arange(order, device=a.device)
-    prefix, suffix = model.embed_tokens(prompts(elements, elements, order)).split(2, dim=1)
-    tail = _rows(suffix, b)
+    tokens = model.embed_tokens(prompts(elements, elements, order))
+    table = torch.cat([tokens[:, 0], tokens[:1, 1], tokens[:, 2], tokens[:1, 3]])
+    op, equals = torch.full_like(elements, order), torch.full_like(a, len(table) - 1)
+    token = torch.cat([elements, op, order + 1 + b, equals])  # each stream row's place in the table
+    row = torch.arange(len(token), device=a.device)
+    prefix = row[: 2 * order].view(2, order).T
+    whole = torch.cat([prefix[a], row[2 * order :].view(2, pairs).T], dim=1)  # each pair's four stream rows
+    seen = prefix[:, :1], prefix, whole[:, :3], whole
+    keys = torch.cat([F.pad(rows, (0, 4 - rows.shape[1]), value=-1) for rows in seen])
+
+    x = F.embedding(token, table).unsqueeze(1)
     for layer, block in enumerate(model.blocks):
-        last = layer == len(model.blocks) - 1
-        normed_prefix, normed_tail = block.ln1(prefix), block.ln1(tail if layer else suffix)
-        k_prefix, v_prefix = block.attn.keys_values(normed_prefix)
-        qkv = (
-            block.attn.queries(normed_tail[:, -1:] if last else normed_tail),
-            *block.attn.keys_values(normed_tail),
-        )
-        q, k, v = qkv if layer else (_rows(t, b) for t in qkv)
-        k, v = (torch.cat([_rows(p, a), t], dim=1) for p, t in ((k_prefix, k), (v_prefix, v)))
-        if not last:
-            prefix = block.finish(
-                prefix, block.attn.mix(block.attn.queries(normed_prefix), k_prefix, v_prefix)
-            )
-        tail = block.finish(tail[:, -1:] if last else tail, block.attn.mix(q, k, v))
-    return model.read_out(tail[:, -1])
-
-
-def _rows(table: Tensor, index: Elements) -> Tensor:
-    """`table[index]`, by the route whose backward pass is fastest."""
-    return F.embedding(index, table.flatten(1)).unflatten(1, table.shape[1:])
+        x = block.hook_resid_pre(x)
+        normed = block.ln1(x.squeeze(1) if layer else table)
+        if layer == len(model.blocks) - 1:
+            x, keys = x[-pairs:], whole
+        if layer:
+            q, places = block.attn.queries(normed[-len(x) :]), (row[: len(x)], keys)
+        else:
+            q, places = block.attn.queries(normed), (token[-len(x) :], token[keys].where(keys >= 0, -1))
+        keep = block.attn.dropout(torch.ones(len(x), block.attn.heads, 4, dtype=x.dtype, device=x.device))
+        z = table_attention(q, *block.attn.keys_values(normed), *places, keep, fused)
+        mlp = partial(fused_mlp, block.mlp) if fused and model.training else None
+        x = block.finish(x, block.attn.hook_z(z.unsqueeze(1)), mlp)
+    return model.read_out(x.squeeze(1))

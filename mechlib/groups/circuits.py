@@ -1,0 +1,154 @@
+"""Measure a two-layer model's circuit at every site, and name it from those measurements."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from mechlib.groups.characters import Sector
+from mechlib.groups.codes import (
+    Additive,
+    code_sectors,
+    irrep_shares,
+    product_clustering,
+    product_code,
+    r_squared,
+    sector_readouts,
+)
+from mechlib.groups.group import Group
+from mechlib.groups.interventions import Site
+from mechlib.groups.task import Task, agreement, observe
+from mechlib.probes import discriminant_probe
+
+SITES = {
+    "attention 0": "blocks.0.hook_attn_out",
+    "MLP 0": "blocks.0.hook_mlp_out",
+    "after layer 0": "blocks.1.hook_resid_pre",
+    "attention 1": "blocks.1.hook_attn_out",
+    "MLP 1 input": "blocks.1.hook_resid_mid",
+    "MLP 1 neurons": "blocks.1.mlp.hook_post",
+    "MLP 1 output": "blocks.1.hook_mlp_out",
+    "final": "blocks.1.hook_resid_post",
+}
+FORMATION_SITES = ("MLP 1 input", "MLP 1 output", "final")
+
+MATURE = 0.995  # test accuracy
+DOMINANT = 0.75  # of the final code, less the sign-like sectors, in one family
+READABLE, UNREADABLE = 0.75, 0.25  # a product probe's accuracy
+SOURCE_SECTORS = {"[4,1]": "ψ", "[2,1,1,1]": "φ", "[3,2]": "χ"}
+
+
+def formation_point(model: nn.Module, task: Task) -> dict[str, Any]:
+    """One moment of training. Codes are measured on test pairs alone, where nothing can be memorised.
+
+    "clustering" has an entry for each of `FORMATION_SITES`; "shares" and "readout" a row for each, by sector.
+    """
+    names = [SITES[site] for site in FORMATION_SITES]
+    fit, test = observe(model, task.fit, names), observe(model, task.test, names)
+    point: dict[str, Any] = {}
+    for side, seen, pairs in (("train", fit, task.fit), ("test", test, task.test)):
+        point[f"{side}_accuracy"] = agreement(seen["logits"], pairs.product)
+        point[f"{side}_loss"] = F.cross_entropy(seen["logits"], pairs.product).item()
+    fit, test = ({name: seen[name].nan_to_num(0, 0, 0) for name in names} for seen in (fit, test))
+    return point | {
+        "clustering": [product_clustering(test[n], task.test) for n in names],
+        "shares": [list(irrep_shares(product_code(test[n], task.test), task.group).values()) for n in names],
+        "readout": [
+            list(sector_readouts(fit[n], task.fit, test[n], task.test, task.group).values()) for n in names
+        ],
+    }
+
+
+def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
+    """Everything that `classify` needs, and the main causal scores, as JSON values.
+
+    At each of `SITES`: the product code's `shares` by sector and its `clustering` (over all pairs, where the
+    operands cancel exactly); probes for the `left` and `right` operands and the `product`, and the `additive`
+    fit's R² (fitted on training pairs, scored on test pairs); and `force`, the success of product patching.
+    """
+    fit, test = (observe(model, pairs, SITES.values()) for pairs in (task.fit, task.test))
+    everything, order = task.fit + task.test, task.group.order
+    sites, places = {}, {}
+    for site, name in SITES.items():
+        x = torch.cat([fit[name], test[name]])
+        places[site] = Site(model, task, name, fit[name], task.test[:1000])
+        sites[site] = {
+            "shares": irrep_shares(product_code(x, everything), task.group),
+            "clustering": product_clustering(x, everything),
+            "additive": r_squared(test[name], Additive.fit(fit[name], task.fit)(task.test)),
+            "force": places[site].force_product(),
+        }
+        for label, field in (("left", "a"), ("right", "b"), ("product", "product")):
+            probe = discriminant_probe(fit[name], getattr(task.fit, field), order)
+            sites[site][label] = probe.accuracy(test[name], getattr(task.test, field))
+    own = main_sectors(sites["final"]["shares"], task.group)  # type: ignore[arg-type]
+    return {
+        "train_accuracy": agreement(fit["logits"], task.fit.product),
+        "test_accuracy": agreement(test["logits"], task.test.product),
+        "sites": sites,
+        "causal": places["final"].ablate(own),
+    }
+
+
+def main_sectors(shares: Mapping[str, float], group: Group, cover: float = 0.9) -> list[Sector]:
+    """The fewest sectors that hold `cover` of a code, largest first."""
+    chosen, total = [], 0.0
+    for sector in sorted(code_sectors(group), key=lambda s: -shares[s.name]):
+        chosen.append(sector)
+        total += shares[sector.name]
+        if total >= cover:
+            break
+    return chosen
+
+
+@dataclass(frozen=True)
+class Circuit:
+    """A circuit on two axes. Both are "immature" for a model that does not generalise.
+
+    `sector` is the family of irreps that dominates the final product code, or "mixed". `site` is where the
+    product first becomes readable: "layer 0", "attention" or "MLP" (of layer 1), "mixed" when two of those
+    share the work, or "other" when no linear probe reads it. `leader` is the largest family however small its
+    lead, and `purity` its share.
+    """
+
+    sector: str
+    site: str
+    leader: str
+    purity: float
+
+    @property
+    def mature(self) -> bool:
+        return self.sector != "immature"
+
+    def __str__(self) -> str:
+        letter = SOURCE_SECTORS.get(self.sector)
+        sector = f"{letter} {self.sector}" if letter else self.sector
+        return f"{sector} · {self.site}" if self.mature else "immature"
+
+
+def classify(measured: Mapping[str, Any], group: Group) -> Circuit:
+    """Name the circuit in `measure_circuit`'s result, or in a stored run's metrics.
+
+    Sign-like sectors (rank 1) carry one bit and go with any code, so they are left out of the vote.
+    """
+    if "sites" not in measured:  # diverged or failed
+        return Circuit("immature", "immature", "none", 0.0)
+    sites = measured["sites"]
+    voters = [sector for sector in code_sectors(group) if sector.rank > 1] or code_sectors(group)
+    votes: Counter[str] = Counter()
+    for sector in voters:
+        votes[sector.family] += sites["final"]["shares"][sector.name]
+    leader, share = votes.most_common(1)[0]
+    purity = share / (votes.total() or 1)
+    if measured["test_accuracy"] < MATURE:
+        return Circuit("immature", "immature", leader, purity)
+    site = "other"
+    for stage, place in (("layer 0", "after layer 0"), ("attention", "MLP 1 input"), ("MLP", "final")):
+        if sites[place]["product"] > max(UNREADABLE, 2 / group.order):
+            site = stage if sites[place]["product"] >= READABLE else "mixed"
+            break
+    return Circuit(leader if purity >= DOMINANT else "mixed", site, leader, purity)

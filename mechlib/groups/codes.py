@@ -1,0 +1,125 @@
+"""What an activation says about the operands and their product, and in which irreps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechlib.groups.characters import Sector, sectors
+from mechlib.groups.group import Group
+from mechlib.groups.model import Elements
+from mechlib.groups.task import Activations, Pairs
+from mechlib.probes import class_means
+from mechlib.training import generator
+
+Code = Float[Tensor, "element width"]
+"""One vector for each element of the group."""
+
+TINY = 1e-12
+
+
+def code_sectors(group: Group) -> tuple[Sector, ...]:
+    """The sectors that a centred code can occupy: all but the trivial one."""
+    return sectors(group)[1:]
+
+
+def ideal_code(chosen: Sequence[Sector], like: Tensor) -> Code:
+    """The matrix coefficients of these sectors, as orthonormal columns, with the type and device of `like`."""
+    return torch.cat([like.new_tensor(sector.basis) for sector in chosen], dim=1)
+
+
+def irrep_shares(code: Code, group: Group) -> dict[str, float]:
+    """The share of a code's variance in each sector. In noise, a sector's is its rank over `order - 1`."""
+    chosen = code_sectors(group)
+    energy = (ideal_code(chosen, code).T @ (code - code.mean(0))).square().sum(1)
+    parts = torch.stack([part.sum() for part in energy.split([sector.rank for sector in chosen])])
+    return dict(zip((s.name for s in chosen), (parts / parts.sum().clamp(min=TINY)).tolist(), strict=True))
+
+
+def product_code(x: Activations, pairs: Pairs) -> Code:
+    """The mean activation for each product."""
+    return class_means(x, pairs.product, pairs.order)
+
+
+def r_squared(x: Tensor, prediction: Tensor) -> float:
+    """The share of the variance of `x` that `prediction` explains; 0 for a constant `x`."""
+    total = (x - x.mean(0)).square().sum()
+    return float(1 - (x - prediction).square().sum() / total) if total > TINY else 0.0
+
+
+def product_clustering(x: Activations, pairs: Pairs) -> float:
+    """The share of the variance of `x` that lies between products, not within them."""
+    return r_squared(x, product_code(x, pairs)[pairs.product])
+
+
+@dataclass(frozen=True)
+class Additive:
+    """The least-squares fit `x ≈ mean + left[a] + right[b]`: all that `x` holds without combining them."""
+
+    mean: Float[Tensor, " width"]
+    left: Code
+    right: Code
+
+    @classmethod
+    def fit(cls, x: Activations, pairs: Pairs) -> "Additive":
+        n, mean = pairs.order, x.mean(0)
+        slots = torch.stack([pairs.a, n + pairs.b])
+        gram = (
+            (slots[:, None] * 2 * n + slots).flatten().bincount(minlength=4 * n * n).view(2 * n, -1).double()
+        )
+        gram.diagonal().add_(1e-3)  # a constant can move between the two sides
+        sums = (
+            x.new_zeros(2 * n, x.shape[1]).index_add_(0, slots[0], x - mean).index_add_(0, slots[1], x - mean)
+        )
+        return cls(mean, *torch.linalg.solve(gram, sums.double()).to(x.dtype).split(n))
+
+    def __call__(self, pairs: Pairs) -> Activations:
+        return self.mean + self.left[pairs.a] + self.right[pairs.b]
+
+
+def regress(x: Tensor, y: Tensor, new: Tensor, ridge: float = 1e-3) -> Tensor:
+    """Fit an affine map from `x` to `y`, and apply it to `new`. `ridge` is relative to the mean variance."""
+    centre = x.mean(0)
+    x = x - centre
+    gram = (x.T @ x).double()
+    gram.diagonal().add_(ridge * gram.diagonal().mean() + TINY)
+    return (new - centre) @ torch.linalg.solve(gram, (x.T @ y).double()).to(x.dtype) + y.mean(0)
+
+
+def nearest_accuracy(points: Tensor, code: Code, elements: Elements) -> float:
+    """How often a point is nearest to its own element's code. Elements with one code share the credit."""
+    closeness = torch.addmm(-0.5 * code.square().sum(1), points, code.T)
+    best = closeness.amax(1, keepdim=True)
+    tied = closeness >= best - 1e-5 * code.square().sum(1).mean()
+    return float((tied.gather(1, elements[:, None])[:, 0] / tied.sum(1).clamp(min=1)).mean())
+
+
+def sector_readouts(
+    x_fit: Activations, fit: Pairs, x_test: Activations, test: Pairs, group: Group
+) -> dict[str, float]:
+    """For each sector: map activations to its ideal code of the product, and name the product from that.
+
+    The map is fitted on `fit` and scored on `test`. A sector that is blind to a normal subgroup cannot score
+    above one over that subgroup's order.
+    """
+    chosen = code_sectors(group)
+    codes, ranks = ideal_code(chosen, x_fit), [sector.rank for sector in chosen]
+    guesses = regress(x_fit, codes[fit.product], x_test)
+    parts = zip(chosen, guesses.split(ranks, 1), codes.split(ranks, 1), strict=True)
+    return {sector.name: nearest_accuracy(guess, code, test.product) for sector, guess, code in parts}
+
+
+def affine_transfer(source: Code, target: Code, splits: int = 10, seed: int = 0) -> float:
+    """Fit an affine map on two thirds of the elements; how often does it send the rest to their own code?
+
+    The answer is chosen among all elements, and the score averaged over random splits.
+    """
+    cut, scores = max(1, 2 * len(source) // 3), []
+    for split in range(splits):
+        order = torch.randperm(len(source), generator=generator(seed, "transfer", split)).to(source.device)
+        seen, unseen = order[:cut], order[cut:]
+        guess = regress(source[seen], target[seen], source[unseen], ridge=0.1)
+        scores.append(nearest_accuracy(guess - target.mean(0), target - target.mean(0), unseen))
+    return sum(scores) / splits
