@@ -67,10 +67,13 @@ class Claims:
         """Give the verdict: `differs` if any of the rule's named `checks` fails, else `reproduced`.
 
         A question that the source left open gets `new` in place of `reproduced`; its checks are what its
-        answer must survive. With `unless` (a reason), the claim stays `untested`, and shows what was measured.
+        answer must survive. With `unless` (a reason), the claim stays `untested`, with what was measured.
         """
         if not checks:
             raise ValueError(f"{id} needs a check that can fail")
+        for check, holds in checks.items():
+            if holds and holds != 1:  # a number, NaN or a list would pass whatever it held
+                raise ValueError(f"the check {check!r} of {id} must be true or false, not {holds!r}")
         stated = self._stated(id)
         claim = self.all[id] = Claim(id, stated.statement, stated.rule, stated.source, finding=finding)
         claim.value, claim.control, claim.n = _number(value), _number(control), None if n is None else int(n)
@@ -98,6 +101,12 @@ class Claims:
         if id not in self.all:
             raise ValueError(f"state the rule for {id} before judging it")
         return self.all[id]
+
+
+def tally(rows: Sequence[Mapping[str, Any]]) -> dict[str, int]:
+    """How many rows of a claims file have each verdict."""
+    order = ("reproduced", "differs", "new", "untested")
+    return {verdict: sum(row["verdict"] == verdict for row in rows) for verdict in order}
 
 
 def badge(verdict: str) -> str:

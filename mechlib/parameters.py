@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import difflib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -12,6 +11,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_t
 
 import torch
 from pydantic import Field, TypeAdapter, ValidationError
+
+from mechlib.text import suggest
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -51,7 +52,7 @@ def check(schema: type[P], namespace: Mapping[str, Any], presets: Mapping[str, M
     for name in _injected(namespace.get("In", [])):
         if name not in names:
             raise ParameterError(
-                f"unknown parameter {name!r}.{_suggest(name, names)} Known: {', '.join(names)}"
+                f"unknown parameter {name!r}.{suggest(name, names)} Known: {', '.join(names)}"
             )
     preset = presets[_convert("preset", types["preset"], namespace["preset"])]
     values = {name: preset.get(name) if namespace[name] is None else namespace[name] for name in names}
@@ -82,7 +83,7 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]
-        hint = _suggest(str(problem["input"]), [k for k in kinds if isinstance(k, str)])
+        hint = suggest(str(problem["input"]), [k for k in kinds if isinstance(k, str)])
         raise ParameterError(f"bad value for {name}: {value!r}. {problem['msg']}.{hint}") from None
 
 
@@ -90,12 +91,6 @@ def _parts(kind: Any) -> set[Any]:
     """Every type and literal that an annotation mentions."""
     inner = get_args(kind)[:1] if get_origin(kind) is Annotated else get_args(kind)
     return {get_origin(kind) or kind}.union(*map(_parts, inner))
-
-
-def _suggest(word: str, options: list[str]) -> str:
-    return "".join(
-        f" Did you mean {match!r}?" for match in difflib.get_close_matches(word.lower(), options, n=1)
-    )
 
 
 def _check_device(device: str) -> None:

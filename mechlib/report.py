@@ -13,6 +13,7 @@ from IPython.display import HTML, display
 from mechlib import parameters
 from mechlib.claims import Claims, table_html
 from mechlib.files import write_bytes
+from mechlib.progress import tell
 from mechlib.runs import Store
 
 SMOKE = "The smoke preset only checks that every cell runs."
@@ -44,24 +45,28 @@ class Report:
             "claims": rows,
         }
         for part, content in (("runs", self.store.used), ("claims", claims)):
-            write_bytes(self._path(part), json.dumps(content, indent=1, ensure_ascii=False).encode() + b"\n")
-        return HTML(table_html(rows) + self._runs_html())
+            text = json.dumps(content, indent=1, ensure_ascii=False, default=lambda array: array.tolist())
+            write_bytes(self._path(part), text.encode() + b"\n")
+        return HTML(table_html(rows) + runs_html(self.store.used))
 
     def _path(self, part: str) -> Path:
         return self.folder / part / f"{self.stem}.json"
 
-    def _runs_html(self) -> str:
-        runs = self.store.used.values()
-        counts = Counter(run["origin"] for run in runs)
-        summary = ", ".join(f"{count} {origin}" for origin, count in counts.items()) or "none"
-        cost = duration(sum(run["seconds"] for run in runs))
-        items = "".join(f"<li>{escape(run['run'])}: {run['origin']}</li>" for run in runs)
-        return f"<details><summary>Runs used: {summary}. They took {cost} in all.</summary><ul>{items}</ul></details>"
+
+def runs_html(used: Mapping[str, Mapping[str, Any]]) -> str:
+    """Which runs a report loaded and which it computed, from a store's `used`."""
+    runs = used.values()
+    counts = Counter(run["origin"] for run in runs)
+    origins = ", ".join(f"{count} {origin}" for origin, count in counts.items()) or "none"
+    summary = f"Runs used: {origins}. They took {duration(sum(run['seconds'] for run in runs))} in all."
+    items = "".join(f"<li>{escape(run['run'])}: {run['origin']}</li>" for run in runs)
+    return f"<details><summary>{summary}</summary><ul>{items}</ul></details>"
 
 
 def say(text: str) -> None:
     """Show a sentence built from measurements as a paragraph. Whatever it holds stays text."""
     display({"text/html": f"<p>{escape(text)}</p>", "text/plain": text}, raw=True)
+    tell(text)
 
 
 def duration(seconds: float) -> str:

@@ -1,0 +1,5 @@
+"""`python -m mechlib`."""
+
+from mechlib.cli import main
+
+raise SystemExit(main())
