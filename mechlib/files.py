@@ -49,7 +49,8 @@ def tensor_digest(tensors: Mapping[str, Tensor]) -> str:
     total = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         total.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+        total.update(flat.view(torch.uint8).numpy().data)
     return total.hexdigest()[:16]
 
 
@@ -75,7 +76,10 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Write a safetensors file, with the format version and a checksum in its metadata."""
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # Copies, because safetensors refuses tensors that share memory.
+    tensors = {
+        n: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for n, t in tensors.items()
+    }
     stamp = json.dumps({"format": FORMAT, "checksum": tensor_digest(tensors)})
     write_bytes(path, safetensors.torch.save(tensors, {"mechlib": stamp}))
 

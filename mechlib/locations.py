@@ -20,9 +20,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MECHLIB_CACHE") or user_cache_path("mechlib")).expanduser().absolute()
 
 
+def data_folder() -> Path:
+    """The folder of public data sets, MECHLIB_DATA, whether or not it exists."""
+    return Path(os.environ.get("MECHLIB_DATA") or cache_folder() / "data").expanduser()
+
+
 def public_data(name: str, source: str) -> Path:
     """The file or folder `name` under MECHLIB_DATA; `source` tells the user where to get it."""
-    folder = Path(os.environ.get("MECHLIB_DATA") or cache_folder() / "data").expanduser()
+    folder = data_folder()
     if not (folder / name).exists():
         raise MissingData(f"{name} is not in {folder} (the folder MECHLIB_DATA); it comes from {source}")
     return folder / name

@@ -47,6 +47,7 @@ def fit_probe(
     seed: int = 0,
 ) -> Probe:
     """A probe trained on cross-entropy with AdamW, its rate falling linearly to zero."""
+    x = x.detach()
     with seeded(seed, "probe"):
         probe = Probe(x.shape[-1], classes, tuple(y.shape[1:]), hidden).to(x.device)
     probe.mean, probe.scale = x.mean(0).float(), x.var(0).mean().sqrt().float().clamp(min=1e-12)

@@ -1,7 +1,6 @@
 """The run store: anything slow is computed once, and then found by its config."""
 
 import platform
-import shutil
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from mechlib.files import (
     read_record,
     read_tensors,
     tensor_digest,
+    write_bytes,
     write_record,
     write_tensors,
 )
@@ -42,9 +42,8 @@ class Run(Generic[C]):
     weights: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
 
 
-def read_run(folder: Path, config: C, weights: bool, origin: Origin) -> Run[C] | None:
-    """The run as stored under `folder`, or None if it (or weights that are asked for) is not there."""
-    path = folder / f"{key(config)}.json"
+def read_entry(path: Path, weights: bool) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]] | None:
+    """The record at `path` and its tensors by part, or None if it (or weights asked for) is absent."""
     if not path.exists():
         return None
     record = read_record(path)
@@ -59,6 +58,14 @@ def read_run(folder: Path, config: C, weights: bool, origin: Origin) -> Run[C] |
             parts[part] = read_tensors(file)
             if tensor_digest(parts[part]) != checksum:
                 raise Damaged(file)
+    return record, parts
+
+
+def read_run(folder: Path, config: C, weights: bool, origin: Origin) -> Run[C] | None:
+    """The run as stored under `folder`, or None."""
+    if not (entry := read_entry(folder / f"{key(config)}.json", weights)):
+        return None
+    record, parts = entry
     return Run(config, origin, record["about"], record["metrics"], **parts)
 
 
@@ -90,6 +97,7 @@ class Store:
         self.cache = cache or cache_folder() / "runs"
         self.shipped = shipped or bundled("data/runs")
         self.used: dict[str, dict[str, Any]] = {}  # by key: "run", "origin", "weights", "seconds"
+        self._damaged: set[str] = set()
 
     def find(self, config: C, weights: bool = False) -> Run[C] | None:
         """The run if it needs no computing, else None."""
@@ -149,14 +157,16 @@ class Store:
                 if run := read_run(folder, config, weights, origin):
                     return run
             except Damaged as error:
-                notify(f"{error}; it will be computed again.")
+                if str(error) not in self._damaged:
+                    notify(f"{error}; it will be computed again.")
+                self._damaged.add(str(error))
         return None
 
     def _compute(self, config: C, weights: bool, show_progress: bool) -> Run[C]:
         name = f"{key(config)}.checkpoint.safetensors"
         checkpoint = self.cache / name
         if not (checkpoint.exists() or self.retrain) and (self.shipped / name).exists():
-            shutil.copyfile(self.shipped / name, checkpoint)
+            write_bytes(checkpoint, (self.shipped / name).read_bytes())
         started = time.monotonic()
         result = config.compute(Job(self.device, checkpoint, label=str(config) if show_progress else None))
         seconds = max(time.monotonic() - started, result.metrics.get("training_seconds", 0.0))
@@ -168,9 +178,8 @@ class Store:
             Run(config, "computed", about(self.device, seconds), result.metrics, result.arrays, kept),
         )
         checkpoint.unlink(missing_ok=True)
-        run = read_run(
-            self.cache, config, weights and bool(kept), "computed"
-        )  # as every later reader sees it
+        # Read it back, so that the first reader sees what every later one does.
+        run = read_run(self.cache, config, weights and bool(kept), "computed")
         assert run is not None
         return run
 

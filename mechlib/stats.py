@@ -6,8 +6,10 @@ from scipy import stats
 
 
 def wilson(successes: float, n: int) -> tuple[float, float]:
-    """The 95% Wilson interval of a proportion."""
-    low, high = stats.binomtest(round(successes), n).proportion_ci(method="wilson")
+    """The 95% Wilson interval of a proportion; all of [0, 1] for an empty sample."""
+    if not n:
+        return 0.0, 1.0
+    low, high = stats.binomtest(round(float(successes)), int(n)).proportion_ci(method="wilson")
     return float(low), float(high)
 
 
