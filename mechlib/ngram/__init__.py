@@ -1,0 +1,1 @@
+"""Instruments for n-gram memories: corpora, exact counts, tables, and training with replay."""
