@@ -17,7 +17,10 @@ def edited(model: nn.Module, edits: Mapping[str, Edit]) -> Iterator[None]:
     """
     with ExitStack() as hooks:
         for name, edit in edits.items():
-            hooks.enter_context(_site(model, name).register_forward_hook(partial(_apply, name, edit)))
+            site = _site(model, name)
+            if name.endswith("hook_resid_mid") and not isinstance(site, nn.Identity):
+                edit = _past_the_mlp(edit, _site(model, name.replace("_mid", "_post")), hooks)
+            hooks.enter_context(site.register_forward_hook(partial(_apply, name, edit)))
         yield
 
 
@@ -41,6 +44,20 @@ def _site(model: nn.Module, name: str) -> nn.Module:
     except AttributeError:
         known = [n for n, _ in model.named_modules() if n.startswith("blocks.0.") and ".hook_" in n]
         raise ValueError(f"the model has no site {name!r}; its first block has {', '.join(known)}") from None
+
+
+def _past_the_mlp(edit: Edit, resid_post: nn.Module, hooks: ExitStack) -> Edit:
+    """A bridge's `hook_resid_mid` feeds only the MLP, so add the edit to the stream that goes round it."""
+    changes: list[Tensor] = []
+
+    def remember(activation: Tensor) -> Tensor | None:
+        before = activation.clone()
+        after = edit(activation)
+        changes[:] = [] if after is None else [after - before]
+        return after
+
+    hooks.enter_context(resid_post.register_forward_hook(lambda _m, _i, x: sum(changes, x), prepend=True))
+    return remember
 
 
 def _apply(name: str, edit: Edit, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor | None:

@@ -12,7 +12,9 @@ from torch.nn import functional as F
 from mechlib.groups.characters import Sector
 from mechlib.groups.codes import (
     Additive,
+    affine_transfer,
     code_sectors,
+    ideal_code,
     irrep_shares,
     product_clustering,
     product_code,
@@ -21,6 +23,7 @@ from mechlib.groups.codes import (
 )
 from mechlib.groups.group import Group
 from mechlib.groups.interventions import Site
+from mechlib.groups.neurons import coset_test
 from mechlib.groups.task import Task, agreement, observe
 from mechlib.probes import discriminant_probe
 
@@ -34,6 +37,7 @@ SITES = {
     "MLP 1 output": "blocks.1.hook_mlp_out",
     "final": "blocks.1.hook_resid_post",
 }
+PRE_ACTIVATION = "blocks.1.mlp.hook_pre"
 FORMATION_SITES = ("MLP 1 input", "MLP 1 output", "final")
 
 MATURE = 0.995  # test accuracy
@@ -54,12 +58,14 @@ def formation_point(model: nn.Module, task: Task) -> dict[str, Any]:
         point[f"{side}_accuracy"] = agreement(seen["logits"], pairs.product)
         point[f"{side}_loss"] = F.cross_entropy(seen["logits"], pairs.product).item()
     fit, test = ({name: seen[name].nan_to_num(0, 0, 0) for name in names} for seen in (fit, test))
+    scored = slice(2**20 // task.group.order)  # all of S5's test pairs; a larger group's first ones
+    readouts = [
+        sector_readouts(fit[n], task.fit, test[n][scored], task.test[scored], task.group) for n in names
+    ]
     return point | {
         "clustering": [product_clustering(test[n], task.test) for n in names],
         "shares": [list(irrep_shares(product_code(test[n], task.test), task.group).values()) for n in names],
-        "readout": [
-            list(sector_readouts(fit[n], task.fit, test[n], task.test, task.group).values()) for n in names
-        ],
+        "readout": [list(readout.values()) for readout in readouts],
     }
 
 
@@ -69,8 +75,13 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
     At each of `SITES`: the product code's `shares` by sector and its `clustering` (over all pairs, where the
     operands cancel exactly); probes for the `left` and `right` operands and the `product`, and the `additive`
     fit's R² (fitted on training pairs, scored on test pairs); and `force`, the success of product patching.
+    Of the final code: `causal`, the ablation of its main sectors; and `transfer`, to and from each sector's
+    ideal code. `cosets` tests how the 64 neurons with most interaction read the operands.
     """
-    fit, test = (observe(model, pairs, SITES.values()) for pairs in (task.fit, task.test))
+    fit, test = (
+        observe(model, task.fit, [*SITES.values(), PRE_ACTIVATION]),
+        observe(model, task.test, SITES.values()),
+    )
     everything, order = task.fit + task.test, task.group.order
     sites, places = {}, {}
     for site, name in SITES.items():
@@ -79,18 +90,23 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
         sites[site] = {
             "shares": irrep_shares(product_code(x, everything), task.group),
             "clustering": product_clustering(x, everything),
-            "additive": r_squared(test[name], Additive.fit(fit[name], task.fit)(task.test)),
+            "additive": r_squared(test[name], places[site].additive(task.test)),
             "force": places[site].force_product(),
         }
         for label, field in (("left", "a"), ("right", "b"), ("product", "product")):
             probe = discriminant_probe(fit[name], getattr(task.fit, field), order)
             sites[site][label] = probe.accuracy(test[name], getattr(task.test, field))
-    own = main_sectors(sites["final"]["shares"], task.group)  # type: ignore[arg-type]
+    code = product_code(torch.cat([fit[SITES["final"]], test[SITES["final"]]]), everything)
+    ideal = {sector.name: ideal_code([sector], code) for sector in code_sectors(task.group)}
+    busiest = places["MLP 1 neurons"].interaction_ranking()[:64]
+    tuning = Additive.fit(fit[PRE_ACTIVATION][:, busiest], task.fit)
     return {
         "train_accuracy": agreement(fit["logits"], task.fit.product),
         "test_accuracy": agreement(test["logits"], task.test.product),
         "sites": sites,
-        "causal": places["final"].ablate(own),
+        "causal": places["final"].ablate(main_sectors(irrep_shares(code, task.group), task.group)),
+        "transfer": {name: [affine_transfer(code, c), affine_transfer(c, code)] for name, c in ideal.items()},
+        "cosets": coset_test(torch.cat([tuning.left, tuning.right], dim=1), task.group),
     }
 
 

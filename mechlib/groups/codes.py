@@ -31,7 +31,7 @@ def ideal_code(chosen: Sequence[Sector], like: Tensor) -> Code:
 
 
 def irrep_shares(code: Code, group: Group) -> dict[str, float]:
-    """The share of a code's variance in each sector. In noise, a sector's is its rank over `order - 1`."""
+    """The share of a code's variance in each sector. Noise gives each its rank over `order - 1`."""
     chosen = code_sectors(group)
     energy = (ideal_code(chosen, code).T @ (code - code.mean(0))).square().sum(1)
     parts = torch.stack([part.sum() for part in energy.split([sector.rank for sector in chosen])])
@@ -79,36 +79,35 @@ class Additive:
         return self.mean + self.left[pairs.a] + self.right[pairs.b]
 
 
-def regress(x: Tensor, y: Tensor, new: Tensor, ridge: float = 1e-3) -> Tensor:
-    """Fit an affine map from `x` to `y`, and apply it to `new`. `ridge` is relative to the mean variance."""
-    centre = x.mean(0)
-    x = x - centre
-    gram = (x.T @ x).double()
-    gram.diagonal().add_(ridge * gram.diagonal().mean() + TINY)
-    return (new - centre) @ torch.linalg.solve(gram, (x.T @ y).double()).to(x.dtype) + y.mean(0)
-
-
-def nearest_accuracy(points: Tensor, code: Code, elements: Elements) -> float:
-    """How often a point is nearest to its own element's code. Elements with one code share the credit."""
-    closeness = torch.addmm(-0.5 * code.square().sum(1), points, code.T)
-    best = closeness.amax(1, keepdim=True)
-    tied = closeness >= best - 1e-5 * code.square().sum(1).mean()
-    return float((tied.gather(1, elements[:, None])[:, 0] / tied.sum(1).clamp(min=1)).mean())
-
-
 def sector_readouts(
     x_fit: Activations, fit: Pairs, x_test: Activations, test: Pairs, group: Group
 ) -> dict[str, float]:
-    """For each sector: map activations to its ideal code of the product, and name the product from that.
+    """For each sector, how often that sector of the code alone names the product of a `test` pair.
 
-    The map is fitted on `fit` and scored on `test`. A sector that is blind to a normal subgroup cannot score
-    above one over that subgroup's order.
+    The reader is a linear discriminant, fitted on `fit`, whose class means are an affine image of the
+    sector's ideal code. A sector that is blind to a normal subgroup scores at most one over its order.
     """
-    chosen = code_sectors(group)
-    codes, ranks = ideal_code(chosen, x_fit), [sector.rank for sector in chosen]
-    guesses = regress(x_fit, codes[fit.product], x_test)
-    parts = zip(chosen, guesses.split(ranks, 1), codes.split(ranks, 1), strict=True)
-    return {sector.name: nearest_accuracy(guess, code, test.product) for sector, guess, code in parts}
+    centre = x_fit.mean(0)
+    x_fit, x_test = x_fit - centre, x_test - centre
+    means, total = product_code(x_fit, fit).double(), (x_fit.T @ x_fit).double() / len(fit)
+    counts = fit.product.bincount(minlength=fit.order)[:, None] / len(fit)
+    total.diagonal().add_(1e-3 * total.diagonal().mean() + TINY)
+    scores = {}
+    for sector in code_sectors(group):
+        basis = ideal_code([sector], means)
+        image = torch.linalg.pinv(basis.T @ (counts * basis), hermitian=True) @ basis.T @ (counts * means)
+        centres = basis @ image
+        weights = torch.linalg.solve(total - centres.T @ (counts * centres), centres.T)
+        bias = -0.5 * (centres * weights.T).sum(1)
+        scores[sector.name] = _credit(torch.addmm(bias.to(x_test), x_test, weights.to(x_test)), test.product)
+    return scores
+
+
+def _credit(scores: Float[Tensor, "n element"], elements: Elements) -> float:
+    """Accuracy, where elements that tie for the top score share the credit."""
+    best = scores.amax(1, keepdim=True)
+    tied = scores >= best - 1e-5 * best.abs()
+    return float((tied.gather(1, elements[:, None])[:, 0] / tied.sum(1).clamp(min=1)).mean())
 
 
 def affine_transfer(source: Code, target: Code, splits: int = 10, seed: int = 0) -> float:
@@ -116,10 +115,19 @@ def affine_transfer(source: Code, target: Code, splits: int = 10, seed: int = 0)
 
     The answer is chosen among all elements, and the score averaged over random splits.
     """
-    cut, scores = max(1, 2 * len(source) // 3), []
+    cut, scores, target = max(1, 2 * len(source) // 3), [], target - target.mean(0)
     for split in range(splits):
         order = torch.randperm(len(source), generator=generator(seed, "transfer", split)).to(source.device)
         seen, unseen = order[:cut], order[cut:]
         guess = regress(source[seen], target[seen], source[unseen], ridge=0.1)
-        scores.append(nearest_accuracy(guess - target.mean(0), target - target.mean(0), unseen))
+        scores.append(_credit(guess @ target.T - 0.5 * target.square().sum(1), unseen))
     return sum(scores) / splits
+
+
+def regress(x: Tensor, y: Tensor, new: Tensor, ridge: float = 1e-3) -> Tensor:
+    """Fit an affine map from `x` to `y`, and apply it to `new`. `ridge` is relative to the mean variance."""
+    centre = x.mean(0)
+    x = x - centre
+    gram = (x.T @ x).double()
+    gram.diagonal().add_(ridge * gram.diagonal().mean() + TINY)
+    return (new - centre) @ torch.linalg.solve(gram, (x.T @ y).double()).to(x.dtype) + y.mean(0)

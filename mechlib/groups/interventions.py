@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -9,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from mechlib.groups.characters import Sector
-from mechlib.groups.codes import TINY, Additive, ideal_code, product_code
+from mechlib.groups.codes import TINY, Additive, Code, ideal_code, product_code
 from mechlib.groups.model import Elements
 from mechlib.groups.task import Activations, Pairs, Task, accuracy, observe
 from mechlib.training import generator
@@ -30,9 +31,21 @@ class Site:
         """Interventions will be scored on the first `pairs` test pairs, which are a random sample."""
         return cls(model, task, name, observe(model, task.fit, [name])[name], task.test[:pairs])
 
+    @cached_property
+    def additive(self) -> Additive:
+        return Additive.fit(self.x, self.task.fit)
+
+    @cached_property
+    def code(self) -> Code:
+        """The mean activation for each product, without the operands' additive part.
+
+        On a sample of pairs that part leaks into the means, and a later layer can multiply the leak out.
+        """
+        return self.additive.mean + product_code(self.x - self.additive(self.task.fit), self.task.fit)
+
     def force_product(self) -> float:
-        """Overwrite the site with the mean activation of a wrong product; how often is that the answer?"""
-        code, target = product_code(self.x, self.task.fit), self._others(self.test.product)
+        """Overwrite the site with the code of a wrong product; how often is that the answer?"""
+        code, target = self.code, self._others(self.test.product)
         return accuracy(self.model, self.test, {self.name: lambda _, rows: code[target[rows]]}, target)
 
     def steer(self, operand: Literal["left", "right"], control: bool = False) -> float:
@@ -40,7 +53,7 @@ class Site:
 
         The control adds a random vector of the same length.
         """
-        additive, test, left = Additive.fit(self.x, self.task.fit), self.test, operand == "left"
+        additive, test, left = self.additive, self.test, operand == "left"
         code, old = (additive.left, test.a) if left else (additive.right, test.b)
         new = self._others(old)
         shift = code[new] - code[old]
@@ -52,11 +65,11 @@ class Site:
 
     def interaction_ranking(self) -> Tensor:
         """The site's units, from the most variance beyond the additive fit to the least."""
-        return (self.x - Additive.fit(self.x, self.task.fit)(self.task.fit)).var(0).argsort(descending=True)
+        return (self.x - self.additive(self.task.fit)).var(0).argsort(descending=True)
 
     def restore(self, units: Sequence[Tensor]) -> list[float]:
         """Accuracy with every unit replaced by its additive fit, except those in each given set."""
-        additive = Additive.fit(self.x, self.task.fit)(self.test)
+        additive = self.additive(self.test)
 
         def score(kept: Tensor) -> float:
             mask = torch.isin(torch.arange(self.x.shape[1]), kept.cpu()).to(self.x.device)
@@ -65,12 +78,8 @@ class Site:
         return [score(kept) for kept in units]
 
     def subspace(self, chosen: Sequence[Sector]) -> Float[Tensor, "width rank"]:
-        """An orthonormal basis of the directions in which the site writes these sectors of the product.
-
-        The operands' additive part is taken out first: on a sample of pairs it would leak into the means.
-        """
-        code = product_code(self.x - Additive.fit(self.x, self.task.fit)(self.task.fit), self.task.fit)
-        return torch.linalg.svd(ideal_code(chosen, code).T @ code, full_matrices=False).Vh.T
+        """An orthonormal basis of the directions in which the site writes these sectors of the product."""
+        return torch.linalg.svd(ideal_code(chosen, self.x).T @ self.code, full_matrices=False).Vh.T
 
     def ablate(self, chosen: Sequence[Sector], controls: int = 3) -> dict[str, float]:
         """Accuracy with only the sectors' subspace kept, and with it removed, by one fixed projector.

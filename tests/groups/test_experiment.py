@@ -1,0 +1,147 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+from mechlib.groups import Experiment, Switch, classify, load_group
+from mechlib.groups.census import census_table, crossing, paired_permutation_test, shares_table
+from mechlib.groups.stack import fill, train_stack
+from mechlib.locations import bundled
+from mechlib.optimizers import Recipe
+from mechlib.runs import Store
+from mechlib.training import Job
+
+RECIPES = [
+    Recipe("adamw", 1e-3, 1),
+    Recipe("muon", 3e-3, 1),
+    Recipe("adam", 1e-3, 5e-4),
+    Recipe("sgd", 0.2, 5e-4),
+]
+SMALL = Experiment(
+    load_group("S3"), RECIPES[0], train_fraction=0.6, batch=8, width=16, steps=24, every=8, warm_up=4
+)
+
+
+def assert_same_weights(first, second):
+    """Softmax ignores the keys' bias, so its gradient is rounding error, which Adam blows up."""
+    for name in first.keys() - {"blocks.0.attn.k.bias", "blocks.1.attn.k.bias"}:
+        torch.testing.assert_close(first[name], second[name], rtol=2e-3, atol=1e-4, msg=name)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.optimizer)
+def test_each_member_of_a_stack_follows_its_solo_run(recipe):
+    members = [replace(SMALL, recipe=recipe, seed=seed, dropout=0.0, clip=0.5) for seed in (4, 7)]
+    for member, stacked in zip(members, train_stack(members, Job()), strict=True):
+        solo = member.compute(Job())
+        assert stacked.metrics["first_losses"] == pytest.approx(solo.metrics["first_losses"], abs=1e-5)
+        torch.testing.assert_close(stacked.arrays["test_loss"], solo.arrays["test_loss"], rtol=1e-3, atol=0)
+        assert_same_weights(stacked.weights, solo.weights)
+
+
+def test_members_of_a_stack_stop_at_their_own_steps(monkeypatch):
+    members = [replace(SMALL, seed=seed, dropout=0.0) for seed in (0, 1)]
+    marks = [float(member.compute(Job(stop_after=1)).arrays["test_loss"][0]) for member in members]
+    monkeypatch.setattr(
+        Experiment, "settled", lambda _, log: abs(log[0]["test_loss"] - marks[0]) < 1e-5 < log[-1]["step"]
+    )
+    results = train_stack(members, Job())
+    assert [result.metrics["steps"] for result in results] == [8, 24]
+    assert_same_weights(results[0].weights, members[0].compute(Job()).weights)
+
+
+def test_fill_stacks_only_what_is_missing_and_works_with_dropout(tmp_path):
+    store, plan = (
+        Store(cache=tmp_path),
+        [replace(SMALL, recipe=r, seed=s) for r in RECIPES[:2] for s in range(2)],
+    )
+    store.get(plan[0])
+    fill(store, plan)
+    assert ["stacked" in run.metrics for run in Store(cache=tmp_path).available(plan)] == [
+        False,
+        True,
+        True,
+        True,
+    ]
+    with pytest.raises(ValueError, match="only in their seeds"):
+        train_stack(plan, Job())
+
+
+def test_optimizers_are_paired_by_weights_split_and_batches():
+    first = {replace(SMALL, recipe=r).compute(Job(stop_after=1)).metrics["first_losses"][0] for r in RECIPES}
+    assert len(first) == 1
+    assert replace(SMALL, seed=1).compute(Job(stop_after=1)).metrics["first_losses"][0] not in first
+
+
+def test_a_switch_follows_the_first_optimizer_and_then_leaves_it():
+    plain, switched = (
+        e.compute(Job()).arrays["train_loss"] for e in (SMALL, replace(SMALL, switch=Switch(16, RECIPES[3])))
+    )
+    assert torch.equal(plain[:3], switched[:3]) and plain[3] != switched[3]
+
+
+def test_training_stops_only_after_staying_mature():
+    def settled(accuracies, **changes):
+        log = [{"step": 200 * i, "test_accuracy": accuracy} for i, accuracy in enumerate(accuracies)]
+        return replace(SMALL, **{"settle": 400} | changes).settled(log)
+
+    assert settled([0, 1, 1, 1])
+    assert not settled([0, 0, 1, 1]) and not settled([0, 1, 1, 0.99, 1])
+    assert not settled([0, 1, 1, 1], settle=None)
+    assert not settled([0, 1, 1, 1], switch=Switch(400, RECIPES[1]))
+
+
+def test_a_diverged_run_is_an_immature_row(tmp_path):
+    run = Store(cache=tmp_path).get(replace(SMALL, recipe=Recipe("sgd", 1e12, 1.0), every=1))
+    table = census_table([run])
+    assert run.metrics["diverged"] and table.circuit.tolist() == ["immature"]
+    assert shares_table(table.run).shape == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["C2", "C7", "Q8"])
+def test_tiny_groups_are_measured_without_failing(name):
+    experiment = replace(SMALL, group=load_group(name), steps=2)
+    assert not classify(experiment.compute(Job()).metrics, experiment.group).mature
+
+
+def shipped_recipes():
+    """One shipped run for each combination of settings."""
+    found = {}
+    for path in sorted(bundled("data/runs/group").glob("*.json")):
+        record = json.loads(path.read_bytes())
+        if "stacked" not in record["metrics"]:
+            found.setdefault(
+                json.dumps(record["config"] | {"seed": 0, "switch": 0}), pytest.param(record, id=path.stem)
+            )
+    return list(found.values())
+
+
+@pytest.mark.parametrize("record", shipped_recipes())
+def test_shipped_runs_replay_their_first_losses(record, monkeypatch):
+    config, stored = record["config"], record["metrics"]["first_losses"]
+    group = load_group(config["group"]["name"])
+    assert group.fingerprint == config["group"]["fingerprint"]
+    experiment = Experiment(**config | {"group": group, "recipe": Recipe(**config["recipe"]), "switch": None})
+    monkeypatch.setattr("mechlib.groups.experiment.measure_circuit", lambda *_: {})
+    assert experiment.compute(Job(stop_after=len(stored))).metrics["first_losses"] == pytest.approx(
+        stored, abs=2e-5
+    )
+
+
+def test_crossing_interpolates():
+    curve = pd.Series([0.0, 0.2, 0.8, 0.4, 1.0], index=[0, 100, 200, 300, 400])
+    assert crossing(curve, 0.5) == pytest.approx(150)
+    assert crossing(curve, 0) == 0 and np.isnan(crossing(curve, 2))
+
+
+def test_the_permutation_test_matches_scipy_and_ignores_what_seeds_share():
+    rng = np.random.default_rng(0)
+    outcomes = rng.normal(size=(10, 2, 1)) + [[0], [0.8]]
+    exact = stats.permutation_test(
+        outcomes[..., 0].T, lambda x, y: np.mean(x - y), permutation_type="samples"
+    )
+    assert paired_permutation_test(outcomes) == pytest.approx(exact.pvalue, abs=0.015)
+    assert paired_permutation_test(np.repeat(rng.normal(size=(10, 1, 3)), 4, axis=1), 99) == 1
