@@ -38,19 +38,19 @@ def test_a_site_reads_and_edits_alike_in_our_model_and_in_a_bridge(model, bridge
             subject(tokens)
         torch.testing.assert_close(seen[name], cache[name] if "pattern" in site else cache[name].flatten(2))
         with edited(subject, {name: lambda x: x * x.roll(1, 0)}):
-            if subject is bridge or site != "hook_resid_mid":  # see the next test
+            if site != "hook_resid_mid":  # there a bridge's own hook reaches only the MLP
                 torch.testing.assert_close(subject(tokens), expected)
     torch.testing.assert_close(bridge(tokens), model(tokens))
 
 
-def test_editing_resid_mid_changes_our_stream_but_only_the_mlps_input_in_a_bridge(model, bridge, tokens):
+def test_editing_resid_mid_changes_the_stream_itself_in_both(model, bridge, tokens):
     mid, mlp, post = (f"blocks.0.hook_{name}" for name in ("resid_mid", "mlp_out", "resid_post"))
-    with recorded(model, [mid]) as clean:
-        model(tokens)
-    for subject, carried in ((model, 0 * clean[mid]), (bridge, clean[mid])):
-        with edited(subject, {mid: torch.zeros_like}), recorded(subject, [mlp, post]) as seen:
-            subject(tokens)
-        torch.testing.assert_close(seen[post] - seen[mlp], carried)
+    planted, logits = torch.randn(*tokens.shape, SHAPE.width, generator=generator(1)), []
+    for subject in (model, bridge):
+        with edited(subject, {mid: lambda _: planted}), recorded(subject, [mlp, post]) as seen:
+            logits.append(subject(tokens))
+        torch.testing.assert_close(seen[post] - seen[mlp], planted)
+    torch.testing.assert_close(*logits)
 
 
 def test_patching_the_stream_gives_the_other_inputs_logits(model, tokens):
