@@ -32,7 +32,8 @@ class Claim:
         if self.verdict == "untested" and self.reason is None:
             source = escape(self.source or "leaves this open")
             lines = [f"<b>Rule.</b> {escape(self.rule)}", f"<b>Source.</b> {source}"]
-            return _card(f"<b>Claim {escape(self.id)}.</b> {escape(self.statement)}", lines, "#c7cbd1")
+            head = f'<b id="{escape(self.id)}">Claim {escape(self.id)}.</b> {escape(self.statement)}'
+            return _card(head, lines, "#c7cbd1")
         lines = [escape(text) for text in (self.reason, self.finding) if text]
         lines += [f"{'✓' if holds else '✗'} {escape(check)}" for check, holds in self.checks.items()]
         return _card(f"<b>{escape(self.id)}</b> {badge(self.verdict)}", lines, VERDICT_COLOURS[self.verdict])

@@ -18,7 +18,7 @@ from mechlib.text import printable
 KERNEL_OPTIONS = [
     "--IPKernelApp.capture_fd_output=False",  # leaves the kernel the terminal, for its progress bars
     "--IPKernelApp.ignore_cwd=True",  # a file in the user's folder must not stand in for a library
-    "--IPKernelApp.log_level=ERROR",
+    "--IPKernelApp.log_level=CRITICAL",  # or Ctrl-C prints the kernel's own traceback
 ]
 
 

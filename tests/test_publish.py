@@ -129,6 +129,10 @@ def test_a_refusal_leaves_data_as_it_was(tmp_path, ship, monkeypatch):
         ship_runs(tmp_path / "data", store.cache, "a", store.used)
     with pytest.raises(ValueError, match="failed: lost"):
         ship_runs(tmp_path / "data", store.cache, "a", {"square/0": {"run": "lost", "origin": "failed"}})
+    store = Store(cache=store.cache)
+    store.get(Square(2, log=str(tmp_path / "log")))
+    with pytest.raises(ValueError, match="holds a path of this machine"):
+        ship_runs(tmp_path / "data", store.cache, "a", store.used)
     monkeypatch.setattr(shipping, "DATA_LIMIT", 1000)
     with pytest.raises(ValueError, match="over its limit"):
         ship("a", with_weights=[3, 4, 5])

@@ -54,9 +54,9 @@ def main() -> int:
 
 
 def publish(source: Path, root: Path) -> None:
-    """Nothing is written until the notebook has passed every check."""
+    """A notebook that fails a check is not written, and ships no run."""
     stem = source.stem
-    for _ in range(2):
+    for _ in range(2):  # a second time only if the first had to compute a run
         print(f"# {source.name}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(scratch)

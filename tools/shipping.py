@@ -14,6 +14,7 @@ from typing import Any
 
 from mechlib.files import read_tensors, write_bytes, write_record
 from mechlib.runs import read_entry
+from tools.tidy import check_paths
 
 DATA_LIMIT = 40_000_000
 CHECKPOINT = ".checkpoint.safetensors"
@@ -69,6 +70,7 @@ def _copy(key: str, sources: list[Path], target: Path, weights: bool) -> None:
     for source in sources:
         if entry := read_entry(source / f"{key}.json", weights):
             record, parts = entry
+            check_paths(f"the run {key}", record)
             for name in (f"{key}.{part}.safetensors" for part in parts):
                 write_bytes(target / name, (source / name).read_bytes())
             record["parts"] = {part: record["parts"][part] for part in parts}
