@@ -26,10 +26,13 @@ PGN_PART = re.compile(
     re.MULTILINE,
 )
 FIELD = re.compile(r"""[^\s,;|"'“”‘’]+""")
+CELL = re.compile(r"[^,;|\t]+")
+COMMENT = re.compile(r"(?:^\s*#|\s#\s).*")
 PASS = r"pass|pa|ps|--"
 PLAYS = re.compile(rf"(?:\d+[.):]+)?(?:(?:[a-z]\d|{PASS})[-.!?]*+)++")
 NUMBER = re.compile(r"[-–+*\d.:/()]+")  # a move's number, a score, a game's id
 SQUARE = re.compile(r"[a-z]\d")
+STARTS_WITH_SQUARE = re.compile(r"[\W\d]*[a-h][1-8]", re.IGNORECASE)
 TWO_SQUARES = re.compile(r"[a-h][1-8]\W*[a-h][1-8]", re.IGNORECASE)
 
 
@@ -184,21 +187,23 @@ def _read_text(file: Path, size: int) -> _Written:
     if game.ends_within_a_move and not text[-1].isspace():
         raise ValueError(f"{file} is truncated: it ends within a move of game {len(lengths)}")
     if not (first_tag or any(lengths)) or 2 * len(unreadable) > np.count_nonzero(lengths):
-        example = f" ({unreadable[0]!r} is not a move)" if unreadable else ""
+        example = f" ({unreadable[0]!r} is not a move)" if unreadable else ": it has no moves"
         raise ValueError(f"{file} is not Othello PGN, nor one transcript such as f5d6c3 a line{example}")
     return _Written(np.frombuffer(moves, np.uint8).reshape(-1, width), np.array(lengths), odd)
 
 
 def _transcripts(text: str) -> Iterator[_Game]:
-    """One game a line. Numbers beside the moves, comments after #, and title lines are passed over."""
+    """One game a line. A table's other columns, numbers, comments and title lines are passed over."""
     begun = False
     for line in text.split("\n"):
-        game, line = _Game(), line.partition("#")[0]
-        words = FIELD.findall(line)
-        for word in words:
+        game, line = _Game(), COMMENT.sub("", line)
+        cells = [cell for cell in CELL.findall(line) if STARTS_WITH_SQUARE.match(cell)]
+        if len(cells) == 1 and TWO_SQUARES.search(cells[0]):
+            line = cells[0]
+        for word in FIELD.findall(line):
             game.add(word)
         begun = begun or bool(game.readable and game.words or TWO_SQUARES.search(line))
-        if begun and words:
+        if begun and any(map(str.isalnum, line)):
             yield game
 
 

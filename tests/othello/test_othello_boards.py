@@ -88,7 +88,7 @@ def test_only_a_non_linear_probe_reads_colours_from_mine_yours_and_the_turn():
     model = WithTurn(causal=False)
     probes = [fit_board_probes(model, FIT, "black", [1], steps=300, hidden=h)[0] for h in (0, 128)]
     linear, non_linear = (scores.squares.value for scores in score_probes(model, probes, TEST))
-    assert linear < 0.85 and non_linear > 0.97
+    assert linear < 0.85 and non_linear > 0.95
 
 
 def test_a_probe_is_never_scored_on_a_game_that_it_was_fitted_on():

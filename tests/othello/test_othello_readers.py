@@ -39,6 +39,7 @@ def read(folder, content, name="games.txt", size=8):
         "f5d6c3d3c4\rf5f6e6f4\r",
         "Club games, 2024\n\nf5 d6 c3 d3 c4 33-31\n# a draw\nf5,f6,e6,f4 # short\n",
         'id;winner;moves\n17;-1;"f5d6c3d3c4"\n;;\n18;1;"f5f6e6f4"\n',
+        "```\nAnn Lee,#N/A,f5d6c3d3c4,checked\nBo,−1,f5 f6 e6 f4,\n```\n",
         "1. f5 d6 2. c3 d3 3. c4\n1.f5-f6 2.e6-f4 *\n",
         '[Event "a"]\n1. F5 D6\n2. C3 D3\n3. C4\n\n[Event "b"]\n1. F5 F6\n2. E6 F4\n',
         '[Event "the "A" cup [b4]"]\r\n[White "Li\r\nNa"]\n1. f5 d6\r\r\n3. c3 d3\n5. c4\n*\n'
