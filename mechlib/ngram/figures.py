@@ -1,0 +1,111 @@
+"""Curves over seeds with the epoch boundaries drawn in, the buckets' histogram, and tables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+import plotly.express as px
+import plotly.graph_objects as go
+from IPython.display import HTML
+
+from mechlib import plots
+from mechlib.ngram.counts import BUCKETS
+
+BUCKET_COLOURS = dict(zip(BUCKETS, px.colors.sample_colorscale("Viridis", len(BUCKETS)), strict=True))
+
+
+def seed_lines(
+    frame: pd.DataFrame,
+    x: str,
+    panels: Mapping[str, str],
+    colours: Mapping[str, str],
+    title: str,
+    by: str = "arm",
+    unit: str = "nats",
+    shared: bool = True,
+    **settings: Any,
+) -> go.Figure:
+    """For each column of `panels` (and its heading), a panel with a line for each value of `by`.
+
+    A line is the mean over seeds, and its bars reach the lowest and the highest seed. Without `shared`, each
+    panel has its own vertical scale. `settings` go to `plotly.express.line`.
+    """
+    long = frame.melt([by, x], list(panels), var_name="panel").dropna()
+    spread = long.groupby(["panel", by, x], sort=False).value.agg(["mean", "min", "max"]).reset_index()
+    spread = spread.assign(up=spread["max"] - spread["mean"], down=spread["mean"] - spread["min"]).round(4)
+    spread["panel"] = spread.panel.map(panels)
+    settings = {
+        "labels": {"mean": unit, "r": "training count r of the context", "arm": ""}
+        | settings.pop("labels", {}),
+        "facet_col_spacing": 0.03 if shared else 0.06,
+        "render_mode": "svg",
+        "error_y": "up",
+        "error_y_minus": "down",
+    } | settings
+    figure = px.line(
+        spread, x, "mean", color=by, color_discrete_map=colours, facet_col="panel", title=title, **settings
+    )
+    figure.update_traces(error_y={"width": 0, "thickness": 1}, line_width=1.8, marker_size=5)
+    if not shared:
+        figure.update_yaxes(matches=None, showticklabels=True)
+    if x == "epoch":
+        figure.update_xaxes(dtick=1, gridcolor="#9AA0A8", griddash="dot", rangemode="tozero")
+    if settings.get("log_x"):
+        figure.update_xaxes(dtick=1)
+    if settings.get("log_y"):
+        figure.update_yaxes(dtick="D2", minorloglabels="complete")
+    return plots.tidy_facets(figure)
+
+
+def seed_dots(
+    frame: pd.DataFrame, panels: Mapping[str, str], colours: Mapping[str, str], title: str, unit: str = "nats"
+) -> go.Figure:
+    """A row for each arm and a dot for each seed, in a panel for each column of `panels`."""
+    long = frame.melt(["arm", "seed"], list(panels), var_name="panel").round(4)
+    figure = px.scatter(
+        long.assign(panel=long.panel.map(panels)),
+        "value",
+        "arm",
+        color="arm",
+        color_discrete_map=colours,
+        facet_col="panel",
+        hover_data="seed",
+        labels={"value": unit, "arm": ""},
+        title=title,
+        height=170 + 30 * frame.arm.nunique(),
+    )
+    figure.update_traces(marker={"size": 9, "opacity": 0.7}, showlegend=False).update_xaxes(matches=None)
+    return plots.tidy_facets(figure)
+
+
+def histogram(buckets: pd.DataFrame, title: str) -> go.Figure:
+    """Each side's share of tokens as bars, and the gap as a line, from one row of `by_bucket` a bucket."""
+    figure = go.Figure(layout={"title": title, "xaxis": {"title": "training count r of the context"}})
+    for side, shade in (("train", "#2F3640"), ("validation", "#BFAE94")):
+        figure.add_bar(
+            x=buckets.index, y=buckets[f"{side}_fraction"], name=f"{side} tokens", marker_color=shade
+        )
+    gaps = buckets.gap.drop("start")
+    figure.add_scatter(x=gaps.index, y=gaps, name="gap", yaxis="y2", line_color=plots.BLUE)
+    return figure.update_layout(
+        xaxis_type="category",
+        yaxis={"title": "share of tokens", "tickformat": ".0%"},
+        yaxis2={
+            "title": "gap (nats)",
+            "overlaying": "y",
+            "side": "right",
+            "rangemode": "tozero",
+            "tickmode": "auto",
+            "showgrid": False,
+        },
+        legend={"orientation": "h", "y": 1.1},
+    )
+
+
+def table(frame: pd.DataFrame, index: bool = True) -> HTML:
+    """`frame` to three decimals, with whole numbers grouped and blanks for what is undefined."""
+    whole = frame.select_dtypes("number").columns[(frame.select_dtypes("number") % 1 == 0).all()]
+    formats = dict.fromkeys(whole, "{:,.0f}".format)
+    return HTML(
+        frame.to_html(index=index, na_rep="", float_format="{:.3f}".format, formatters=formats, border=0)
+    )

@@ -1,0 +1,98 @@
+"""Stored runs as tidy tables, and the statistics that compare them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from mechlib.ngram.census import GROUPINGS
+from mechlib.ngram.counts import BUCKETS
+from mechlib.ngram.experiment import Experiment
+from mechlib.runs import Run
+
+Arms = Mapping[str, Sequence[Run[Experiment]]]
+"""Each arm's runs, one a seed."""
+
+MEASURES = ("train", "probe", "validation", "test", "validation_zeroed", "table_rms", "norm_ratio")
+
+
+def curves(arms: Arms) -> pd.DataFrame:
+    """One row for each arm, seed and measurement. What was not measured is NaN.
+
+    "train" is the mean loss, each before its update, of the batches since the measurement before; "probe"
+    is the loss on fixed training rows. "gap" and "probe_gap" are the validation loss less each of them.
+    """
+    rows = [
+        {"arm": arm, "seed": run.config.seed, "epoch": look["step"] / run.config.epoch_steps} | look
+        for arm, runs in arms.items()
+        for run in runs
+        for look in run.metrics["log"]
+    ]
+    frame = pd.DataFrame(rows, columns=["arm", "seed", "epoch", "step", "batch_hash", *MEASURES])
+    return frame.assign(gap=frame.validation - frame.train, probe_gap=frame.validation - frame.probe)
+
+
+def last(frame: pd.DataFrame) -> pd.DataFrame:
+    """The rows of each run's last measurement."""
+    return frame[frame.epoch == frame.groupby(["arm", "seed"]).epoch.transform("max")]
+
+
+def best_look(run: Run[Experiment]) -> dict[str, float]:
+    """The measurement with the lowest validation loss, of those that also measured the test loss."""
+    looks = [look for look in run.metrics["log"] if "test" in look]
+    return min(looks, key=lambda look: look["validation"], default={"validation": np.inf, "test": np.nan})
+
+
+def by_bucket(arms: Arms, grouping: str = "trigram") -> pd.DataFrame:
+    """Each side's tokens, fraction, loss and contribution (fraction × loss), by measurement and bucket.
+
+    A bucket that is empty on one side has no loss there, and so no gap. A side's contributions add up to
+    its loss.
+    """
+    frames = []
+    for arm, runs in arms.items():
+        for run in runs:
+            epochs = [look["step"] / run.config.epoch_steps for look in run.metrics["log"][1:]]
+            index = pd.MultiIndex.from_product([epochs, BUCKETS], names=["epoch", "bucket"])
+            frame = pd.DataFrame({"arm": arm, "seed": run.config.seed}, index=index)
+            for side in ("train", "validation"):
+                tallies = run.arrays[side][1:, :, GROUPINGS.index(grouping)].double()
+                tokens, totals = tallies.unbind(1)
+                everything = tokens.sum(1, keepdim=True)
+                columns = {
+                    "tokens": tokens,
+                    "fraction": tokens / everything,
+                    "loss": totals / tokens,
+                    "contribution": totals / everything,
+                }
+                frame = frame.assign(**{f"{side}_{n}": v.flatten().numpy() for n, v in columns.items()})
+            frames.append(frame.reset_index())
+    frame = pd.concat(frames, ignore_index=True)
+    return frame.assign(gap=frame.validation_loss - frame.train_loss)
+
+
+def step_losses(arms: Arms) -> pd.DataFrame:
+    """Each batch's loss before its update; "offset" counts steps from the nearest epoch's start."""
+    frames = []
+    for arm, runs in arms.items():
+        for run in runs:
+            size, steps = run.config.epoch_steps, np.arange(run.metrics["steps"])
+            nearest = (steps + size // 2) // size
+            columns = {"boundary": nearest, "offset": steps - nearest * size, "loss": run.arrays["losses"]}
+            frames.append(pd.DataFrame({"arm": arm, "seed": run.config.seed, "step": steps} | columns))
+    return pd.concat(frames, ignore_index=True)
+
+
+def paired_interval(differences: ArrayLike, documents: ArrayLike, draws: int = 4000) -> tuple[float, float]:
+    """The 95% interval of the mean of [seed, row] `differences`, resampling both seeds and whole documents.
+
+    Rows of one document are not independent, and a rerun would draw other seeds.
+    """
+    values, owner = np.asarray(differences, float), np.unique(documents, return_inverse=True)[1]
+    sums, rows = np.array([np.bincount(owner, seed) for seed in values]), np.bincount(owner)
+    random = np.random.RandomState(0)
+    by_seed, by_document = (random.multinomial(n, np.full(n, 1 / n), draws) for n in sums.shape)
+    means = np.einsum("bs,sd,bd->b", by_seed, sums, by_document) / (len(sums) * by_document @ rows)
+    low, high = np.percentile(means, [2.5, 97.5])
+    return float(low), float(high)
