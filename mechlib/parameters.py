@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import torch
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
 from mechlib.text import suggest
 
@@ -19,6 +19,11 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
+T = TypeVar("T")
+Some = Annotated[
+    tuple[T, ...], Field(min_length=1), AfterValidator(lambda items: tuple(dict.fromkeys(items)))
+]
+"""One or more values, without repeats."""
 
 
 class ParameterError(ValueError):

@@ -1,52 +1,136 @@
-"""Many runs as tables, and the tests that compare them."""
+"""Gather many runs into tables, and compare their arms."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, dataclass, fields
+from typing import Any
 
+import joblib
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from mechlib.groups.circuits import FORMATION_SITES, classify
+from mechlib.groups.circuits import FORMATION_SITES, Circuit, classify, voters
 from mechlib.groups.codes import code_sectors
 from mechlib.groups.experiment import Experiment
-from mechlib.runs import Run
+from mechlib.groups.stack import fill
+from mechlib.groups.task import Task
+from mechlib.runs import Run, Store
+from mechlib.stats import wilson
+from mechlib.sweeps import sweep
+from mechlib.transformer import Transformer
 
-COLUMNS = [
-    "optimizer",
-    "seed",
-    "mature",
-    "mature step",
-    "test accuracy",
-    "circuit",
-    "sector",
-    "site",
-    "leader",
-]
+TYPES = {"seed": int, "mature": bool, "mature_step": float, "test_accuracy": float, "purity": float}
+
+
+def collect(
+    store: Store, plan: Sequence[Experiment], workers: int | None = None, scheduler: str | None = None
+) -> list[Run[Experiment]]:
+    """The runs of `plan`. Missing ones are trained seed by seed, so that a killed sweep leaves balanced arms.
+
+    On this machine's CPU their weights are cached too. A GPU trains them stacked, and it and a cluster bring
+    back only the measurements.
+    """
+    missing = sorted(store.missing(plan), key=lambda experiment: experiment.seed)
+    if store.device != "cpu" and not scheduler:
+        fill(store, missing)
+    runs = dict(
+        zip(
+            missing,
+            sweep(store, missing, store.device == "cpu" and not scheduler, workers, scheduler),
+            strict=True,
+        )
+    )
+    return [runs.get(experiment) or store.get(experiment) for experiment in plan]
+
+
+def cost(plan: Sequence[Experiment], workers: int | None = None) -> float:
+    """Roughly the seconds that `plan` takes on this CPU if no run stops early."""
+    seconds = [experiment.steps * experiment.step_seconds() + 5 for experiment in plan]
+    return max(*seconds, sum(seconds) / (workers or joblib.cpu_count(only_physical_cores=True)))
 
 
 def census_table(runs: Iterable[Run[Experiment]]) -> pd.DataFrame:
-    """One row a run, the immature, diverged and failed ones included. The column "run" holds the run."""
+    """One row a run, the immature, diverged and failed ones included.
+
+    "circuit" is its name, the next columns are the fields of `Circuit`, and "run" holds the run.
+    """
     rows = []
     for run in runs:
-        config, circuit = run.config, classify(run.metrics, run.config.group)
-        row = [config.recipe.optimizer, config.seed, circuit.mature, run.metrics.get("mature_step")]
-        row += [run.metrics.get("test_accuracy"), str(circuit), circuit.sector, circuit.site, circuit.leader]
-        rows.append([*row, circuit.purity, run])
-    types = {"seed": int, "mature": bool, "mature step": float, "test accuracy": float, "purity": float}
-    return pd.DataFrame(rows, columns=[*COLUMNS, "purity", "run"]).astype(types)
+        circuit, metrics = classify(run.metrics, run.config.group), run.metrics
+        row = run.config.recipe.optimizer, run.config.seed, circuit.mature, metrics.get("mature_step")
+        rows.append([*row, metrics.get("test_accuracy"), str(circuit), *astuple(circuit), run])
+    columns = ["optimizer", "seed", "mature", "mature_step", "test_accuracy", "circuit"]
+    return pd.DataFrame(rows, columns=[*columns, *(f.name for f in fields(Circuit)), "run"]).astype(TYPES)
 
 
-def shares_table(runs: pd.Series, site: str = "final") -> pd.DataFrame:
-    """The product code's share in each sector at `site`, indexed like `runs`. A diverged run has none."""
-    shares = [run.metrics["sites"][site]["shares"] if "sites" in run.metrics else {} for run in runs]
-    return pd.DataFrame(shares, index=runs.index, dtype=float)
+def shares_table(models: pd.DataFrame) -> pd.DataFrame:
+    """For each row of a `census_table`, each sector's share of the code where the product forms."""
+    places = zip(models.run, models.place, strict=True)
+    shares: list[dict[str, float]] = [
+        run.metrics["sites"][place]["shares"] if "sites" in run.metrics else {} for run, place in places
+    ]
+    return pd.DataFrame(shares, index=models.index, dtype=float)
 
 
-def curve_table(run: Run[Experiment]) -> pd.DataFrame:
-    """Accuracy and loss through training, by step."""
-    names = ("train_accuracy", "test_accuracy", "train_loss", "test_loss")
-    return pd.DataFrame(
-        {name.replace("_", " "): run.arrays[name].numpy() for name in names}, index=_steps(run)
+def site_table(run: Run[Experiment]) -> pd.DataFrame:
+    """`measure_circuit`'s numbers by site, with a column for each sector's share."""
+    sites = run.metrics["sites"]
+    flat = {
+        site: {k: v for k, v in row.items() if k != "shares"} | row["shares"] for site, row in sites.items()
+    }
+    return pd.DataFrame.from_dict(flat, orient="index")
+
+
+@dataclass(frozen=True)
+class Example:
+    """A run with its model opened, ready for the instruments."""
+
+    run: Run[Experiment]
+    model: Transformer
+    task: Task
+    circuit: Circuit
+    sites: pd.DataFrame
+
+    @classmethod
+    def open(cls, store: Store, experiment: Experiment) -> "Example":
+        """If its weights are not stored, this retrains the model; on another machine it may end otherwise."""
+        run = store.get(experiment, weights=True)
+        model = Transformer.from_weights(experiment.shape, run.weights).to(store.device)
+        circuit = classify(run.metrics, experiment.group)
+        return cls(run, model, experiment.task(store.device), circuit, site_table(run))
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of the product code where it forms."""
+        return self.run.metrics["sites"][self.circuit.place]["shares"]
+
+    def summary(self) -> dict[str, Any]:
+        config, scores = (
+            self.run.config,
+            {"purity": self.circuit.purity, "test accuracy": self.run.metrics["test_accuracy"]},
+        )
+        settings = {"embeddings": config.embed_std, "dropout": config.dropout, "seed": config.seed}
+        return (
+            {"circuit": str(self.circuit), "optimizer": config.recipe.optimizer}
+            | settings
+            | {name: round(score, 3) for name, score in scores.items()}
+        )
+
+
+def stacked(models: pd.DataFrame, table: Callable[[Run[Experiment]], pd.DataFrame]) -> pd.DataFrame:
+    """`table(run)` for each row of a `census_table`, end to end, with its labels and index ("model")."""
+    parts = {model: table(run) for model, run in models.run.items() if run.origin != "failed"}
+    rows = pd.concat(parts, names=["model"]).reset_index("model").reset_index(drop=True)
+    return rows.join(models[models.columns.difference([*rows, "run"])], on="model")
+
+
+def accuracy_curves(run: Run[Experiment]) -> pd.DataFrame:
+    """Rows of "step", "pairs" (training or test) and "accuracy"."""
+    sides = {"test": run.arrays["test_accuracy"].numpy(), "training": run.arrays["train_accuracy"].numpy()}
+    return (
+        pd.DataFrame(sides, index=_steps(run))
+        .reset_index()
+        .melt("step", var_name="pairs", value_name="accuracy")
     )
 
 
@@ -54,6 +138,27 @@ def formation_table(run: Run[Experiment], measure: str, site: str = "final") -> 
     """Each sector's "shares" or "readout" at one of `FORMATION_SITES`, by step."""
     values = run.arrays[measure][:, FORMATION_SITES.index(site)].float().numpy()
     return pd.DataFrame(values, index=_steps(run), columns=[s.name for s in code_sectors(run.config.group)])
+
+
+def readout_curves(run: Run[Experiment]) -> pd.DataFrame:
+    """Rows of "step", "sector" and "readout" where the product forms; "test accuracy" is one more sector."""
+    curves = formation_table(run, "readout", _watched_site(run))
+    curves["test accuracy"] = run.arrays["test_accuracy"].numpy()
+    return curves.reset_index().melt("step", var_name="sector", value_name="readout")
+
+
+def leaders(run: Run[Experiment], fractions: ArrayLike) -> np.ndarray:
+    """The largest family at the last measurement before each fraction of the way to maturity."""
+    families = pd.Series({sector.name: sector.family for sector in voters(run.config.group)})
+    shares = formation_table(run, "shares", _watched_site(run))[families.index].T.groupby(families).sum()
+    steps = np.asarray(fractions) * (run.metrics["mature_step"] or run.metrics["steps"])
+    return shares.idxmax().reindex(steps, method="ffill").to_numpy()
+
+
+def transfer_table(run: Run[Experiment]) -> pd.DataFrame:
+    """Each sector's "family", and the affine transfer of the learned code "to" and "from" its ideal code."""
+    rows = [(sector.family, *run.metrics["transfer"][sector.name]) for sector in voters(run.config.group)]
+    return pd.DataFrame(rows, columns=["family", "to", "from"])
 
 
 def crossing(curve: pd.Series, level: float) -> float:
@@ -65,25 +170,40 @@ def crossing(curve: pd.Series, level: float) -> float:
     return float(np.interp(level, around.to_numpy(), around.index))
 
 
-def paired_permutation_test(outcomes: ArrayLike, shuffles: int = 9999, seed: int = 0) -> float:
-    """The p-value for "the arm makes no difference", from outcomes of shape `[seed, arm, feature]`.
+def proportions(table: pd.DataFrame, arm: str, outcome: str) -> pd.DataFrame:
+    """For each arm and outcome: its "count" of "n", its "rate", and Wilson's "low" and "high"."""
+    counts = pd.crosstab(table[arm], table[outcome]).loc[table[arm].unique()]
+    rows = counts.stack().rename("count").reset_index()
+    rows["n"] = rows[arm].map(counts.sum(axis=1))
+    rows[["low", "high"]] = [wilson(count, n) for count, n in zip(rows["count"], rows.n, strict=True)]
+    return rows.assign(rate=rows["count"] / rows.n)
+
+
+def paired_p_value(features: pd.DataFrame, seeds: pd.Series, arms: pd.Series, shuffles: int = 9999) -> float:
+    """A permutation test of "the arm makes no difference to the features", on the seeds that all arms have.
 
     The statistic is the variance between the arms' means, summed over features. Arms are shuffled within each
     seed, so whatever a seed's initial weights and split decide cannot count as an effect.
     """
-    values, rng = np.asarray(outcomes, dtype=float), np.random.default_rng(seed)
-    if not np.isfinite(values).all():
-        raise ValueError("outcomes must be finite")
-    seeds, arms = values.shape[:2]
-    rows, order = np.arange(seeds)[:, None], np.tile(np.arange(arms), (seeds, 1))
+    width = arms.nunique()
+    complete = seeds.map(seeds.value_counts()) == width
+    if width < 2 or not complete.any() or features.empty:
+        return 1.0
+    table = features[complete].set_index([seeds[complete], arms[complete]]).sort_index()
+    values, rng = table.to_numpy(dtype=float).reshape(-1, width, table.shape[1]), np.random.default_rng(0)
+    rows, order = np.arange(len(values))[:, None], np.tile(np.arange(width), (len(values), 1))
 
     def spread(order: np.ndarray) -> float:
         return values[rows, order].mean(0).var(0).sum()
 
     observed = spread(order) - 1e-12
-    return (1 + sum(int(spread(rng.permuted(order, axis=1)) >= observed) for _ in range(shuffles))) / (
+    return (1 + sum(not spread(rng.permuted(order, axis=1)) < observed for _ in range(shuffles))) / (
         1 + shuffles
     )
+
+
+def _watched_site(run: Run[Experiment]) -> str:
+    return "final" if classify(run.metrics, run.config.group).place == "final" else "MLP 1 input"
 
 
 def _steps(run: Run[Experiment]) -> pd.Index:

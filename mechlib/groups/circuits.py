@@ -1,7 +1,7 @@
 """Measure a two-layer model's circuit at every site, and name it from those measurements."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ PRE_ACTIVATION = "blocks.1.mlp.hook_pre"
 FORMATION_SITES = ("MLP 1 input", "MLP 1 output", "final")
 
 MATURE = 0.995  # test accuracy
-DOMINANT = 0.75  # of the final code, less the sign-like sectors, in one family
+DOMINANT = 0.75  # of the code, less the sign-like sectors, in one family
 READABLE, UNREADABLE = 0.75, 0.25  # a product probe's accuracy
 SOURCE_SECTORS = {"[4,1]": "ψ", "[2,1,1,1]": "φ", "[3,2]": "χ"}
 
@@ -75,8 +75,8 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
     At each of `SITES`: the product code's `shares` by sector and its `clustering` (over all pairs, where the
     operands cancel exactly); probes for the `left` and `right` operands and the `product`, and the `additive`
     fit's R² (fitted on training pairs, scored on test pairs); and `force`, the success of product patching.
-    Of the final code: `causal`, the ablation of its main sectors; and `transfer`, to and from each sector's
-    ideal code. `cosets` tests how the 64 neurons with most interaction read the operands.
+    Of the code where the product forms: `causal`, the ablation of its main sectors; and `transfer`, to and
+    from each sector's ideal code. `cosets` tests how MLP 1's 64 most interacting neurons read the operands.
     """
     fit, test = (
         observe(model, task.fit, [*SITES.values(), PRE_ACTIVATION]),
@@ -96,7 +96,8 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
         for label, field in (("left", "a"), ("right", "b"), ("product", "product")):
             probe = discriminant_probe(fit[name], getattr(task.fit, field), order)
             sites[site][label] = probe.accuracy(test[name], getattr(task.test, field))
-    code = product_code(torch.cat([fit[SITES["final"]], test[SITES["final"]]]), everything)
+    _, place = _where_it_forms(sites, order)
+    code = product_code(torch.cat([fit[SITES[place]], test[SITES[place]]]), everything)
     ideal = {sector.name: ideal_code([sector], code) for sector in code_sectors(task.group)}
     busiest = places["MLP 1 neurons"].interaction_ranking()[:64]
     tuning = Additive.fit(fit[PRE_ACTIVATION][:, busiest], task.fit)
@@ -104,7 +105,7 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
         "train_accuracy": agreement(fit["logits"], task.fit.product),
         "test_accuracy": agreement(test["logits"], task.test.product),
         "sites": sites,
-        "causal": places["final"].ablate(main_sectors(irrep_shares(code, task.group), task.group)),
+        "causal": places[place].ablate(main_sectors(irrep_shares(code, task.group), task.group)),
         "transfer": {name: [affine_transfer(code, c), affine_transfer(c, code)] for name, c in ideal.items()},
         "cosets": coset_test(torch.cat([tuning.left, tuning.right], dim=1), task.group),
     }
@@ -125,14 +126,16 @@ def main_sectors(shares: Mapping[str, float], group: Group, cover: float = 0.9) 
 class Circuit:
     """A circuit on two axes. Both are "immature" for a model that does not generalise.
 
-    `sector` is the family of irreps that dominates the final product code, or "mixed". `site` is where the
-    product first becomes readable: "layer 0", "attention" or "MLP" (of layer 1), "mixed" when two of those
-    share the work, or "other" when no linear probe reads it. `leader` is the largest family however small its
-    lead, and `purity` its share.
+    `site` is where the product first becomes readable at the last position: "layer 0", "attention" or "MLP"
+    (of layer 1), "mixed" when it is only partly readable at first, or "other" when no linear probe reads it.
+    `place` is the first of `SITES` in the residual stream after that. `sector` is the family of irreps that
+    dominates the product code there, or "mixed": a later MLP may add harmonics that compute nothing new.
+    `leader` is the largest family however small its lead, and `purity` its share.
     """
 
     sector: str
     site: str
+    place: str
     leader: str
     purity: float
 
@@ -147,24 +150,29 @@ class Circuit:
 
 
 def classify(measured: Mapping[str, Any], group: Group) -> Circuit:
-    """Name the circuit in `measure_circuit`'s result, or in a stored run's metrics.
-
-    Sign-like sectors (rank 1) carry one bit and go with any code, so they are left out of the vote.
-    """
+    """Name the circuit in `measure_circuit`'s result, or in a stored run's metrics."""
     if "sites" not in measured:  # diverged or failed
-        return Circuit("immature", "immature", "none", 0.0)
-    sites = measured["sites"]
-    voters = [sector for sector in code_sectors(group) if sector.rank > 1] or code_sectors(group)
-    votes: Counter[str] = Counter()
-    for sector in voters:
-        votes[sector.family] += sites["final"]["shares"][sector.name]
-    leader, share = votes.most_common(1)[0]
-    purity = share / (votes.total() or 1)
+        return Circuit("immature", "immature", "final", "none", 0.0)
+    site, place = _where_it_forms(measured["sites"], group.order)
+    votes: dict[str, float] = defaultdict(float)
+    for sector in voters(group):
+        votes[sector.family] += measured["sites"][place]["shares"][sector.name]
+    leader = max(votes, key=votes.__getitem__)
+    purity = votes[leader] / (sum(votes.values()) or 1)
     if measured["test_accuracy"] < MATURE:
-        return Circuit("immature", "immature", leader, purity)
-    site = "other"
-    for stage, place in (("layer 0", "after layer 0"), ("attention", "MLP 1 input"), ("MLP", "final")):
-        if sites[place]["product"] > max(UNREADABLE, 2 / group.order):
-            site = stage if sites[place]["product"] >= READABLE else "mixed"
-            break
-    return Circuit(leader if purity >= DOMINANT else "mixed", site, leader, purity)
+        return Circuit("immature", "immature", place, leader, purity)
+    return Circuit(leader if purity >= DOMINANT else "mixed", site, place, leader, purity)
+
+
+def voters(group: Group) -> Sequence[Sector]:
+    """The sectors that can name a circuit. Sign-like ones (rank 1) carry one bit and go with any code."""
+    return [sector for sector in code_sectors(group) if sector.rank > 1] or code_sectors(group)
+
+
+def _where_it_forms(sites: Mapping[str, Any], order: int) -> tuple[str, str]:
+    unreadable, partly = max(UNREADABLE, 2 / order), False
+    for site, place in (("layer 0", "after layer 0"), ("attention", "MLP 1 input"), ("MLP", "final")):
+        if sites[place]["product"] >= READABLE:
+            return "mixed" if partly else site, place
+        partly |= sites[place]["product"] > unreadable
+    return "other", "final"

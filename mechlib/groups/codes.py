@@ -26,7 +26,7 @@ def code_sectors(group: Group) -> tuple[Sector, ...]:
 
 
 def ideal_code(chosen: Sequence[Sector], like: Tensor) -> Code:
-    """The matrix coefficients of these sectors, as orthonormal columns, with the type and device of `like`."""
+    """The matrix coefficients of these sectors, as orthonormal columns of the same type as `like`."""
     return torch.cat([like.new_tensor(sector.basis) for sector in chosen], dim=1)
 
 
@@ -106,8 +106,9 @@ def sector_readouts(
 def _credit(scores: Float[Tensor, "n element"], elements: Elements) -> float:
     """Accuracy, where elements that tie for the top score share the credit."""
     best = scores.amax(1, keepdim=True)
-    tied = scores >= best - 1e-5 * best.abs()
-    return float((tied.gather(1, elements[:, None])[:, 0] / tied.sum(1).clamp(min=1)).mean())
+    bar = best - 1e-5 * best.abs()
+    (right,) = (scores.gather(1, elements[:, None]) >= bar)[:, 0].nonzero(as_tuple=True)
+    return float((1 / (scores[right] >= bar[right]).sum(1)).sum()) / len(scores)
 
 
 def affine_transfer(source: Code, target: Code, splits: int = 10, seed: int = 0) -> float:

@@ -3,6 +3,7 @@
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from mechlib.groups.codes import Additive, r_squared, regress
 from mechlib.groups.task import Activations, Pairs, Task, accuracy, observe
@@ -36,26 +37,22 @@ def path_fits(x_fit: Activations, x_test: Activations, task: Task) -> dict[str, 
     """How much of an activation's interaction (what the additive fit misses) three sets of features explain.
 
     "paths" are the indicators of (i, b(i), a(b(i))); "reversed paths", the control, those of
-    (i, a(i), b(a(i))); and "product" those of (i, a(b(i))), which the paths sum to. Each is fitted on training
-    pairs and scored as R² on test pairs. The group must be one of permutations.
+    (i, a(i), b(a(i))); and "product" those of the product itself. Each is fitted on
+    training pairs and scored as R² on test pairs. A group that is not given as permutations has no paths.
     """
-    if task.group.permutations is None:
-        raise ValueError(f"{task.group.name} is not given as permutations, so it has no paths")
-    images = torch.tensor(task.group.permutations, device=x_fit.device)
-    matrices = torch.eye(images.shape[1], device=x_fit.device)[images]
-
-    def paths(first: Tensor, second: Tensor) -> Tensor:
-        return (matrices[first][..., None] * matrices[second][:, None]).flatten(1)
 
     def interaction(fit: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
         additive = Additive.fit(fit, task.fit)
         return fit - additive(task.fit), test - additive(task.test)
 
-    features = {
-        "paths": [paths(pairs.b, pairs.a) for pairs in (task.fit, task.test)],
-        "reversed paths": [paths(pairs.a, pairs.b) for pairs in (task.fit, task.test)],
-        "product": [matrices[pairs.product].flatten(1) for pairs in (task.fit, task.test)],
-    }
+    sides = task.fit, task.test
+    features = {}
+    if task.group.permutations is not None:
+        matrices = F.one_hot(torch.tensor(task.group.permutations)).to(x_fit)
+        for name, (first, second) in (("paths", "ba"), ("reversed paths", "ab")):
+            steps = [(matrices[getattr(pairs, first)], matrices[getattr(pairs, second)]) for pairs in sides]
+            features[name] = [(one[..., None] * two[:, None]).flatten(1) for one, two in steps]
+    features["product"] = [F.one_hot(pairs.product, pairs.order).to(x_fit) for pairs in sides]
     target, truth = interaction(x_fit, x_test)
-    sides = {name: interaction(*both) for name, both in features.items()}
-    return {name: r_squared(truth, regress(fit, target, test)) for name, (fit, test) in sides.items()}
+    inputs = {name: interaction(*both) for name, both in features.items()}
+    return {name: r_squared(truth, regress(fit, target, test)) for name, (fit, test) in inputs.items()}

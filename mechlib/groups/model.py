@@ -1,6 +1,8 @@
 """The Transformer that multiplies group elements, and a fast path that shares work between pairs."""
 
+from collections.abc import Iterable
 from functools import partial
+from typing import cast
 
 import torch
 from jaxtyping import Float, Int
@@ -8,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mechlib.groups.kernels import fused_mlp, table_attention
-from mechlib.transformer import Shape, Transformer
+from mechlib.transformer import Block, Shape, Transformer
 
 Elements = Int[Tensor, " pair"]
 
@@ -47,7 +49,7 @@ def multiply(model: Transformer, a: Elements, b: Elements, fused: bool = True) -
     keys = torch.cat([F.pad(rows, (0, 4 - rows.shape[1]), value=-1) for rows in seen])
 
     x = F.embedding(token, table).unsqueeze(1)
-    for layer, block in enumerate(model.blocks):
+    for layer, block in enumerate(cast(Iterable[Block], model.blocks)):
         x = block.hook_resid_pre(x)
         normed = block.ln1(x.squeeze(1) if layer else table)
         if layer == len(model.blocks) - 1:
@@ -57,7 +59,8 @@ def multiply(model: Transformer, a: Elements, b: Elements, fused: bool = True) -
         else:
             q, places = block.attn.queries(normed), (token[-len(x) :], token[keys].where(keys >= 0, -1))
         keep = block.attn.dropout(torch.ones(len(x), block.attn.heads, 4, dtype=x.dtype, device=x.device))
-        z = table_attention(q, *block.attn.keys_values(normed), *places, keep, fused)
+        k, v = block.attn.keys_values(normed)
+        z = table_attention(q, k, v, *places, keep, fused)
         mlp = partial(fused_mlp, block.mlp) if fused and model.training else None
         x = block.finish(x, block.attn.hook_z(z.unsqueeze(1)), mlp)
     return model.read_out(x.squeeze(1))

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 from mechlib.groups import Experiment, Switch, classify, load_group
-from mechlib.groups.census import census_table, crossing, paired_permutation_test, shares_table
+from mechlib.groups.census import census_table, collect, crossing, paired_p_value, proportions, shares_table
 from mechlib.groups.stack import fill, train_stack
 from mechlib.locations import bundled
 from mechlib.optimizers import Recipe
@@ -98,7 +98,7 @@ def test_a_diverged_run_is_an_immature_row(tmp_path):
     run = Store(cache=tmp_path).get(replace(SMALL, recipe=Recipe("sgd", 1e12, 1.0), every=1))
     table = census_table([run])
     assert run.metrics["diverged"] and table.circuit.tolist() == ["immature"]
-    assert shares_table(table.run).shape == (1, 0)
+    assert shares_table(table).shape == (1, 0)
 
 
 @pytest.mark.parametrize("name", ["C2", "C7", "Q8"])
@@ -112,7 +112,7 @@ def shipped_recipes():
     found = {}
     for path in sorted(bundled("data/runs/group").glob("*.json")):
         record = json.loads(path.read_bytes())
-        if "stacked" not in record["metrics"]:
+        if record["metrics"]["first_losses"] and "stacked" not in record["metrics"]:
             found.setdefault(
                 json.dumps(record["config"] | {"seed": 0, "switch": 0}), pytest.param(record, id=path.stem)
             )
@@ -137,11 +137,31 @@ def test_crossing_interpolates():
     assert crossing(curve, 0) == 0 and np.isnan(crossing(curve, 2))
 
 
-def test_the_permutation_test_matches_scipy_and_ignores_what_seeds_share():
-    rng = np.random.default_rng(0)
-    outcomes = rng.normal(size=(10, 2, 1)) + [[0], [0.8]]
-    exact = stats.permutation_test(
-        outcomes[..., 0].T, lambda x, y: np.mean(x - y), permutation_type="samples"
-    )
-    assert paired_permutation_test(outcomes) == pytest.approx(exact.pvalue, abs=0.015)
-    assert paired_permutation_test(np.repeat(rng.normal(size=(10, 1, 3)), 4, axis=1), 99) == 1
+def p_value(outcomes):
+    seeds, arms = (pd.Series(axis.ravel()) for axis in np.indices(outcomes.shape))
+    features = pd.DataFrame({"x": outcomes.ravel()}).dropna().sample(frac=1, random_state=0)
+    return paired_p_value(features, seeds[features.index], arms[features.index])
+
+
+def test_the_permutation_test_matches_scipy_on_complete_seeds():
+    outcomes = np.random.default_rng(0).normal(size=(10, 2)) + [0, 0.8]
+    exact = stats.permutation_test(outcomes.T, lambda x, y: np.mean(x - y), permutation_type="samples")
+    assert p_value(outcomes) == pytest.approx(exact.pvalue, abs=0.015)
+    assert p_value(np.vstack([outcomes, [[99, np.nan]]])) == p_value(outcomes)
+
+
+def test_what_a_seed_decides_is_no_effect_of_the_arm():
+    assert p_value(np.repeat(np.arange(10.0)[:, None], 4, axis=1)) == 1
+
+
+def test_three_of_three_has_the_interval_from_044():
+    (row,) = proportions(pd.DataFrame({"arm": ["x"] * 3, "is": ["φ"] * 3}), "arm", "is").itertuples()
+    assert (row.rate, row.low, row.high) == pytest.approx((1, 0.4385, 1), abs=1e-4)
+
+
+def test_more_seeds_train_only_the_missing_ones_and_a_failure_is_a_row(tmp_path):
+    plan = [replace(SMALL, seed=seed, steps=2) for seed in range(3)]
+    collect(Store(cache=tmp_path), plan[:2], workers=1)
+    runs = collect(Store(cache=tmp_path), [*plan, replace(SMALL, heads=3)], workers=1)
+    assert [run.origin for run in runs] == ["cached", "cached", "computed", "failed"]
+    assert len(census_table(runs)) == 4

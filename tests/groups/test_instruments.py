@@ -18,13 +18,18 @@ from mechlib.groups import (
     irrep_shares,
     load_group,
     main_sectors,
+    observe,
     product_clustering,
     product_code,
 )
 from mechlib.groups.codes import sector_readouts
+from mechlib.groups.heads import frozen_gate_accuracy, head_writes, path_fits
+from mechlib.groups.model import group_shape
 from mechlib.groups.neurons import coset_scores, coset_test, rotate_within_irreps
 from mechlib.groups.subgroups import cosets, subgroup_classes
-from mechlib.training import generator
+from mechlib.lens import to_lens
+from mechlib.training import generator, seeded
+from mechlib.transformer import Transformer
 
 S5 = load_group("S5")
 TASK = Task(S5, 0.4, 0)
@@ -90,7 +95,7 @@ def test_readouts_find_only_the_planted_sectors():
 
 class Planted(nn.Module):
     """Multiplies exactly: "operands" holds P_a and P_b, "paths" 125 products and 25 idle units, and
-    "code" the matrix P_ab in 25 of its 64 coordinates. The other 39 hold a loud code of `a` that nothing reads.
+    "code" the matrix P_ab in 25 of its 64 coordinates. The other 39 hold a loud, unread code of `a`.
     """
 
     def __init__(self):
@@ -155,7 +160,7 @@ def measured(shares, probes=(0, 0, 1), test_accuracy=1.0, group=S5):
     sites = {site: {"product": 0.0} for site in SITES}
     for site, score in zip(("after layer 0", "MLP 1 input", "final"), probes, strict=True):
         sites[site]["product"] = score
-    sites["final"]["shares"] = {sector.name: 0.0 for sector in code_sectors(group)} | shares
+        sites[site]["shares"] = {sector.name: 0.0 for sector in code_sectors(group)} | shares
     return {"sites": sites, "test_accuracy": test_accuracy}
 
 
@@ -180,3 +185,32 @@ def test_sectors_that_an_automorphism_exchanges_count_as_one():
     shares = {"3a": 0.5, "3b": 0.45, "4a": 0.05, "5a": 0}
     assert classify(measured(shares, group=a5), a5).sector == "3a/3b"
     assert [sector.name for sector in main_sectors(shares, a5)] == ["3a", "3b"]
+
+
+def test_the_sector_is_read_where_the_product_forms():
+    row = measured({"[4,1]": 1}, (1, 1, 1))
+    row["sites"]["final"]["shares"] |= {"[4,1]": 0.5, "[3,1,1]": 0.5}
+    assert str(classify(row, S5)) == "ψ [4,1] · layer 0"
+
+
+def test_path_features_explain_a_planted_path_and_reversed_ones_do_not():
+    fit, test = (observe(Planted(), pairs, ["paths", "code"]) for pairs in (TASK.fit, TASK.test))
+    scores = path_fits(fit["paths"], test["paths"], TASK)
+    assert scores["paths"] > 0.99 and max(scores["product"], scores["reversed paths"]) < 0.3
+    assert path_fits(fit["code"], test["code"], TASK)["product"] > 0.99
+
+
+def test_heads_sum_to_the_attention_output_and_a_constant_gate_can_be_frozen():
+    with seeded(0):
+        model = Transformer(group_shape(120, width=16), embed_std=1.0).eval()
+    attention, pairs, site = model.blocks[1].attn, TASK.test[:200], SITES["attention 1"]
+    torch.testing.assert_close(
+        head_writes(model, pairs).sum(0) + attention.o.bias, observe(model, pairs, [site])[site]
+    )
+    attention.o.weight.data *= 30
+    for gain, (low, high) in ((30, (0, 0.5)), (0, (1, 1))):
+        for weight in attention.q.parameters():
+            weight.data *= gain
+        task = Task(S5, 0.4, 0)
+        task.test.product.copy_(observe(model, task.test)["logits"].argmax(-1))
+        assert low <= frozen_gate_accuracy(to_lens(model), task, 200) <= high
