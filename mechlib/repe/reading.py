@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def task_activations(
     parts = [part for splits in task.concepts.values() for part in splits.values()]
     rows = {text: i for i, text in enumerate(dict.fromkeys(t for part in parts for t in flattened(part)))}
     system = texts()["mood"]["system"]
-    prompts = [in_template(text, lambda *turn: chat(tokenizer, *turn, system=system)) for text in rows]
+    prompts = [in_template(text, partial(chat, tokenizer, system=system)) for text in rows]
     found = collect(model, tokenizer, prompts, layers, at)
     return {
         concept: {name: found[torch.tensor([[rows[a], rows[b]] for a, b in s])] for name, s in splits.items()}
