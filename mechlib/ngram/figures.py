@@ -12,6 +12,7 @@ from mechlib import plots
 from mechlib.ngram.counts import BUCKETS
 
 BUCKET_COLOURS = dict(zip(BUCKETS, px.colors.sample_colorscale("Viridis", len(BUCKETS)), strict=True))
+BUCKET_COLOURS["0"] = "#B2182B"  # a novel context is another kind of thing, not a rarer one
 
 
 def seed_lines(
@@ -38,6 +39,7 @@ def seed_lines(
         "labels": {"mean": unit, "r": "training count r of the context", "arm": ""}
         | settings.pop("labels", {}),
         "facet_col_spacing": 0.03 if shared else 0.06,
+        "category_orders": {by: list(frame[by].unique())},
         "render_mode": "svg",
         "error_y": "up",
         "error_y_minus": "down",
@@ -51,9 +53,7 @@ def seed_lines(
     if x == "epoch":
         figure.update_xaxes(dtick=1, gridcolor="#9AA0A8", griddash="dot", rangemode="tozero")
     if settings.get("log_x"):
-        figure.update_xaxes(dtick=1)
-    if settings.get("log_y"):
-        figure.update_yaxes(dtick="D2", minorloglabels="complete")
+        figure.update_xaxes(dtick="D2", minorloglabels="complete")
     return plots.tidy_facets(figure)
 
 
@@ -74,6 +74,7 @@ def seed_dots(
         title=title,
         height=170 + 30 * frame.arm.nunique(),
     )
+    figure.update_yaxes(range=(-0.5, frame.arm.nunique() - 0.5))
     figure.update_traces(marker={"size": 9, "opacity": 0.7}, showlegend=False).update_xaxes(matches=None)
     return plots.tidy_facets(figure)
 

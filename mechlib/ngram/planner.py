@@ -61,6 +61,8 @@ class Planner:
         short = [f"{name} ({len(runs)} of {needed})" for name, runs in arms.items() if len(runs) < needed]
         if not short:
             return "A verdict needs three seeds or more." if seeds is None and needed < 3 else None
+        if len(short) > 4:
+            short[3:] = [f"{len(short) - 3} more arms are short"]
         remedy = "The others failed or diverged." if self.full else "Set full to compute the others."
         return f"Runs so far: {'; '.join(short)}. {remedy}"
 

@@ -73,15 +73,11 @@ def by_bucket(arms: Arms, grouping: str = "trigram") -> pd.DataFrame:
 
 
 def step_losses(arms: Arms) -> pd.DataFrame:
-    """Each batch's loss before its update; "offset" counts steps from the nearest epoch's start."""
-    frames = []
-    for arm, runs in arms.items():
-        for run in runs:
-            size, steps = run.config.epoch_steps, np.arange(run.metrics["steps"])
-            nearest = (steps + size // 2) // size
-            columns = {"boundary": nearest, "offset": steps - nearest * size, "loss": run.arrays["losses"]}
-            frames.append(pd.DataFrame({"arm": arm, "seed": run.config.seed, "step": steps} | columns))
-    return pd.concat(frames, ignore_index=True)
+    """One row for each arm, seed and step, with that batch's loss before its update."""
+    losses = {
+        (arm, run.config.seed): pd.Series(run.arrays["losses"].numpy()) for arm in arms for run in arms[arm]
+    }
+    return pd.concat(losses, names=["arm", "seed", "step"]).reset_index(name="loss")
 
 
 def paired_interval(differences: ArrayLike, documents: ArrayLike, draws: int = 4000) -> tuple[float, float]:

@@ -33,8 +33,9 @@ def test_a_bucket_empty_on_one_side_has_no_gap(arms):
     assert (buckets.gap.isna() == (buckets.train_tokens * buckets.validation_tokens == 0)).all()
 
 
-def test_offset_zero_is_the_first_step_of_an_epoch(arms):
-    assert step_losses(arms).query("seed == 0 and offset == 0").step.tolist() == [0, 12]
+def test_step_losses_keep_their_seed_and_step(arms):
+    losses = step_losses(arms).query("seed == 1 and step < 5").loss
+    assert losses.tolist() == pytest.approx(arms["tables"][1].metrics["first_losses"])
 
 
 def test_the_best_step_is_chosen_without_the_test_loss(arms):
