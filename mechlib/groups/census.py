@@ -142,17 +142,23 @@ def formation_table(run: Run[Experiment], measure: str, site: str = "final") -> 
 
 def readout_curves(run: Run[Experiment]) -> pd.DataFrame:
     """Rows of "step", "sector" and "readout" where the product forms; "test accuracy" is one more sector."""
-    curves = formation_table(run, "readout", _watched_site(run))
+    curves = formation_table(run, "readout", classify(run.metrics, run.config.group).place)
     curves["test accuracy"] = run.arrays["test_accuracy"].numpy()
     return curves.reset_index().melt("step", var_name="sector", value_name="readout")
 
 
 def leaders(run: Run[Experiment], fractions: ArrayLike) -> np.ndarray:
-    """The largest family at the last measurement before each fraction of the way to maturity."""
-    families = pd.Series({sector.name: sector.family for sector in voters(run.config.group)})
-    shares = formation_table(run, "shares", _watched_site(run))[families.index].T.groupby(families).sum()
+    """The leading family at the last measurement before each fraction of the way to maturity.
+
+    Noise favours large irreps, so each sector counts by its excess over the median share a dimension.
+    """
+    chosen = voters(run.config.group)
+    place, ranks = classify(run.metrics, run.config.group).place, np.array([s.rank for s in chosen])
+    shares = formation_table(run, "shares", place)[[sector.name for sector in chosen]]
+    excess = shares - np.outer((shares / ranks).median(axis=1), ranks)
     steps = np.asarray(fractions) * (run.metrics["mature_step"] or run.metrics["steps"])
-    return shares.idxmax().reindex(steps, method="ffill").to_numpy()
+    by_family = excess.T.groupby(np.array([sector.family for sector in chosen])).sum()
+    return by_family.idxmax().reindex(steps, method="ffill").to_numpy()
 
 
 def transfer_table(run: Run[Experiment]) -> pd.DataFrame:
@@ -200,10 +206,6 @@ def paired_p_value(features: pd.DataFrame, seeds: pd.Series, arms: pd.Series, sh
     return (1 + sum(not spread(rng.permuted(order, axis=1)) < observed for _ in range(shuffles))) / (
         1 + shuffles
     )
-
-
-def _watched_site(run: Run[Experiment]) -> str:
-    return "final" if classify(run.metrics, run.config.group).place == "final" else "MLP 1 input"
 
 
 def _steps(run: Run[Experiment]) -> pd.Index:

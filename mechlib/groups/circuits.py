@@ -128,8 +128,9 @@ class Circuit:
 
     `site` is where the product first becomes readable at the last position: "layer 0", "attention" or "MLP"
     (of layer 1), "mixed" when it is only partly readable at first, or "other" when no linear probe reads it.
-    `place` is the first of `SITES` in the residual stream after that. `sector` is the family of irreps that
-    dominates the product code there, or "mixed": a later MLP may add harmonics that compute nothing new.
+    `place` is the first of `SITES` from there on that no route to the answer goes round (layer 1's attention
+    can fetch a product from `b`'s position). `sector` is the family of irreps that dominates the product code
+    at `place`, or "mixed": a later MLP may add harmonics that compute nothing new.
     `leader` is the largest family however small its lead, and `purity` its share.
     """
 
@@ -173,6 +174,6 @@ def _where_it_forms(sites: Mapping[str, Any], order: int) -> tuple[str, str]:
     unreadable, partly = max(UNREADABLE, 2 / order), False
     for site, place in (("layer 0", "after layer 0"), ("attention", "MLP 1 input"), ("MLP", "final")):
         if sites[place]["product"] >= READABLE:
-            return "mixed" if partly else site, place
+            return "mixed" if partly else site, "final" if site == "MLP" else "MLP 1 input"
         partly |= sites[place]["product"] > unreadable
     return "other", "final"

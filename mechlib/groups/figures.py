@@ -1,6 +1,7 @@
 """Figures for codes and tables of scores. A colour always means a sector; everything else is grey or ink."""
 
 import itertools
+import textwrap
 from collections.abc import Mapping
 
 import numpy as np
@@ -32,7 +33,7 @@ def share_bars(shares: pd.DataFrame, group: Group, title: str, x_title: str) -> 
     """One stacked bar for each row of `shares`, whose index has two levels, and one for pure noise."""
     noise = {sector.name: sector.rank / (group.order - 1) for sector in code_sectors(group)}
     labels = [*shares.index, ("baseline", "noise")]
-    x = [[plots.text(label[level]).replace(", ", ",<br>") for label in labels] for level in (0, 1)]
+    x = [[plots.text(label[level]).replace(" ", "<br>") for label in labels] for level in (0, 1)]
     shares, colours = shares.reindex(columns=list(noise)).round(3), sector_colours(group)
     bars = [
         go.Bar(x=x, y=[*shares[name], noise[name]], name=name, marker_color=colours[name]) for name in noise
@@ -46,9 +47,14 @@ def score_grid(scores: pd.DataFrame, title: str, x_title: str, y_title: str, uni
     """A table of numbers between 0 and 1, shaded. Either axis may have two levels."""
 
     def labels(index: pd.Index) -> list:
-        levels = [[plots.text(label) for label in index.get_level_values(i)] for i in range(index.nlevels)]
+        levels = [
+            [plots.text(label).replace("\n", "<br>") for label in index.get_level_values(i)]
+            for i in range(index.nlevels)
+        ]
         return levels if index.nlevels > 1 else levels[0]
 
+    if scores.columns.nlevels == 1 and scores.shape[1] > 5:
+        scores = scores.rename(columns=lambda name: textwrap.fill(name, 9))
     cells = go.Heatmap(
         z=scores.round(3).to_numpy().tolist(),
         x=labels(scores.columns),
@@ -69,6 +75,7 @@ def score_grid(scores: pd.DataFrame, title: str, x_title: str, y_title: str, uni
 
 def sector_lines(curves: pd.DataFrame, group: Group, y: str, title: str) -> go.Figure:
     """Column `y` by "step", coloured by "sector" (ink for what is not one), with a panel for each "panel"."""
+    rows = -(-curves.panel.nunique() // 3)
     colours = dict.fromkeys(curves.sector, INK) | sector_colours(group)
     figure = px.line(
         curves.round(3),
@@ -79,11 +86,14 @@ def sector_lines(curves: pd.DataFrame, group: Group, y: str, title: str) -> go.F
         title=title,
         facet_col="panel",
         facet_col_wrap=3,
-        facet_row_spacing=0.2,
+        facet_col_spacing=0.05,
+        facet_row_spacing=0.4 / rows,
         render_mode="svg",
-        height=200 + 190 * -(-curves.panel.nunique() // 3),
+        height=200 + 190 * rows,
     )
-    figure.update_layout(showlegend=curves.sector.nunique() <= MOST_IN_LEGEND, legend_title=None)
+    figure.update_layout(
+        showlegend=curves.sector.nunique() <= MOST_IN_LEGEND, legend_title=None, margin_t=105
+    )
     return (
         plots.tidy_facets(figure)
         .update_xaxes(matches=None, showticklabels=True)
@@ -92,18 +102,19 @@ def sector_lines(curves: pd.DataFrame, group: Group, y: str, title: str) -> go.F
 
 
 def site_bars(sites: pd.DataFrame, group: Group, title: str) -> go.Figure:
-    """For rows of `site_table` indexed by circuit and site: each sector's part of the site's whole variance."""
+    """For rows of `site_table` indexed by circuit and site: each sector's part of the whole variance."""
     names = [sector.name for sector in code_sectors(group)]
     parts = sites[names].mul(sites.clustering, axis=0).round(3).reset_index()
     parts = parts.melt(["circuit", "site"], var_name="irrep", value_name="variance explained")
-    rows = -(-parts.circuit.nunique() // 4)
+    rows = -(-parts.circuit.nunique() // 3)
     figure = px.bar(
         parts,
         "variance explained",
         "site",
         color="irrep",
         facet_col="circuit",
-        facet_col_wrap=4,
+        facet_col_wrap=3,
+        facet_col_spacing=0.04,
         range_x=[0, 1],
         color_discrete_map=sector_colours(group),
         title=title,
@@ -111,7 +122,11 @@ def site_bars(sites: pd.DataFrame, group: Group, title: str) -> go.Figure:
         facet_row_spacing=0.2 / rows,
     )
     figure.update_layout(showlegend=len(names) <= MOST_IN_LEGEND)
-    return plots.tidy_facets(figure).update_yaxes(autorange="reversed")
+    return (
+        plots.tidy_facets(figure)
+        .update_yaxes(autorange="reversed", title=None)
+        .update_xaxes(showticklabels=True)
+    )
 
 
 def rate_bars(rates: pd.DataFrame, group: Group, title: str) -> go.Figure:
@@ -142,6 +157,7 @@ def share_map(models: pd.DataFrame, shares: pd.DataFrame, group: Group, title: s
     weights = shares[family.index].T.groupby(family, sort=False).sum().T
     corners = 1j * np.exp(-2j * np.pi * np.arange(weights.shape[1] + 1) / weights.shape[1])
     places = weights.div(weights.sum(axis=1), axis=0).to_numpy() @ corners[:-1]
+    places += np.random.default_rng(0).uniform(-0.05, 0.05, (len(places), 2)) @ [1, 1j]  # to part the piles
     points = models.assign(x=places.real.round(3), y=places.imag.round(3))
     figure = px.scatter(
         points,
@@ -159,7 +175,7 @@ def share_map(models: pd.DataFrame, shares: pd.DataFrame, group: Group, title: s
     figure.add_scatter(
         x=corners.real, y=corners.imag, mode="lines", line={"color": plots.GREY, "width": 1}, showlegend=False
     )
-    for name, corner in zip(weights, 1.17 * corners, strict=False):
+    for name, corner in zip(weights, 1.24 * corners, strict=False):
         figure.add_annotation(x=corner.real, y=corner.imag, text=name, showarrow=False)
     return symbol_legend(figure).update_xaxes(visible=False).update_yaxes(visible=False, scaleanchor="x")
 

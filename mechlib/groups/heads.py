@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mechlib.groups.codes import Additive, r_squared, regress
-from mechlib.groups.task import Activations, Pairs, Task, accuracy, observe
+from mechlib.groups.task import Activations, Pairs, Task, accuracy, agreement, observe
 from mechlib.sites import edited, recorded
 from mechlib.transformer import Transformer
 
@@ -56,3 +56,16 @@ def path_fits(x_fit: Activations, x_test: Activations, task: Task) -> dict[str, 
     target, truth = interaction(x_fit, x_test)
     inputs = {name: interaction(*both) for name, both in features.items()}
     return {name: r_squared(truth, regress(fit, target, test)) for name, (fit, test) in inputs.items()}
+
+
+@torch.no_grad()
+def patch_positions(model: nn.Module, pairs: Pairs, site: str, positions: list[int]) -> float:
+    """Give each pair the next pair's activation at these positions; how often does the answer follow?"""
+
+    def swap(activation: Tensor) -> Tensor:
+        activation = activation.clone()
+        activation[:, positions] = activation[:, positions].roll(-1, 0)
+        return activation
+
+    with edited(model, {site: swap}):
+        return agreement(model(pairs.tokens)[:, -1], pairs.product.roll(-1))

@@ -23,7 +23,7 @@ from mechlib.groups import (
     product_code,
 )
 from mechlib.groups.codes import sector_readouts
-from mechlib.groups.heads import frozen_gate_accuracy, head_writes, path_fits
+from mechlib.groups.heads import frozen_gate_accuracy, head_writes, patch_positions, path_fits
 from mechlib.groups.model import group_shape
 from mechlib.groups.neurons import coset_scores, coset_test, rotate_within_irreps
 from mechlib.groups.subgroups import cosets, subgroup_classes
@@ -118,6 +118,8 @@ def test_interventions_recover_a_planted_circuit():
     assert code.force_product() == 1 and operands.force_product() < 0.1
     assert operands.steer("left") == operands.steer("right") == 1
     assert operands.steer("left", control=True) < 0.05
+    assert patch_positions(model, TASK.test, "code", [0]) == 1
+    assert patch_positions(model, TASK.test, "code", []) < 0.02
     ranking = paths.interaction_ranking()
     assert set(ranking[:125].tolist()) == set(range(125))
     none, top = paths.restore([ranking[:0], ranking[:125]])
