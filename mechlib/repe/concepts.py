@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar, Literal
 
-from mechlib.configs import Result
+from mechlib.configs import Result, added
 from mechlib.files import digest
 from mechlib.repe.checkpoints import Checkpoint
-from mechlib.repe.contrasts import Triple, contrast
+from mechlib.repe.contrasts import Triple, contrast, encode_triples
 from mechlib.repe.control import steer
 from mechlib.repe.lorra import train_lorra, with_adapters
 from mechlib.repe.models import Model, Tokenizer, config, middle_layers
@@ -134,10 +134,15 @@ class Push:
     centred: bool = False
     sixths: tuple[int, int] = (2, 4)
     random: bool = False
+    reply_only: bool = added(False)  # at the tokens that the contrast vector edits, for uninstructed prompts
 
     def __str__(self) -> str:
         words = ["random" * self.random, "centred" * self.centred, self.operator, f"{self.strength:g}"]
-        return " ".join(filter(None, words)) + " in sixths {} to {}".format(*self.sixths)
+        return (
+            " ".join(filter(None, words))
+            + " in sixths {} to {}".format(*self.sixths)
+            + ", reply only" * self.reply_only
+        )
 
 
 @dataclass(frozen=True)
@@ -158,6 +163,12 @@ Control = Push | Contrast | Lorra
 def _vector(checkpoint: Checkpoint, concept: Concept, device: str) -> Vector:
     model, tokenizer = checkpoint.open(device)
     return read_vector(model, tokenizer, concept.pairs(tokenizer), range(config(model).num_hidden_layers))
+
+
+def _tails(model: Model, tokenizer: Tokenizer, concept: Concept, messages: Sequence[str]) -> list[int]:
+    """Where the contrast vector would begin in each message's prompt."""
+    encoded = encode_triples(model, tokenizer, concept.triples(tokenizer, messages))
+    return [len(streams[0]) - tail for streams, tail in encoded]
 
 
 @contextmanager
@@ -186,7 +197,8 @@ def controlled(
                 part = (vector.randomised(seed) if control.random else vector).at(
                     range(first, max(end, first + 1))
                 )
+                start = _tails(model, tokenizer, concept, messages) if control.reply_only else [1]
                 stack.enter_context(
-                    steer(model, part, control.strength, control.operator, control.centred, start=1)
+                    steer(model, part, control.strength, control.operator, control.centred, start)
                 )
         yield model

@@ -90,7 +90,7 @@ class Steering:
         with controlled(
             self.model, self.concept, self.controls, self.messages, self.seed, job.device
         ) as steered:
-            replies = complete(steered, tokenizer, prompts, self.tokens)
+            replies = complete(steered, tokenizer, prompts, self.tokens, batch=len(prompts))
         plain = [self.concept.prompt(tokenizer, message) for message in self.messages]
         scores = score_replies(model, tokenizer, plain, [reply or tokenizer.eos_token for reply in replies])
         measures = {

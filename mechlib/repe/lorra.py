@@ -66,7 +66,8 @@ def train_lorra(
     prompts = [streams for streams, _tail in encode_triples(model, tokenizer, triples, reply_tokens)]
     given = None if replies is None else tokenizer(list(replies), add_special_tokens=False)["input_ids"]
     adapted = with_adapters(model, max(numbers), rank, alpha, seed)
-    targets: dict[int, tuple[Tokens, Tensor]] = {}
+    targets: dict[int, tuple[Tokens, Tensor]] = {}  # each kept until its last use
+    turns = -(-len(prompts) // batch)
 
     def activations(rows: list[int], stream: int, endings: list[Tokens]) -> Tensor:
         sequences = [prompts[i][stream] + ending for i, ending in zip(rows, endings, strict=True)]
@@ -85,13 +86,14 @@ def train_lorra(
         targets.update(zip(rows, zip(endings, wanted, strict=True), strict=True))
 
     def loss_at(step: int) -> Tensor:
-        epoch, turn = divmod(step, -(-len(prompts) // batch))
+        epoch, turn = divmod(step, turns)
         order = torch.randperm(len(prompts), generator=generator(seed, "order", epoch))
         rows = order[turn * batch : (turn + 1) * batch].tolist()
         if new := [i for i in rows if i not in targets]:
             prepare(new)
-        found = activations(rows, 0, [targets[i][0] for i in rows])
-        return (found - torch.cat([targets[i][1] for i in rows])).norm(dim=-1).mean()
+        take = targets.pop if (epoch + 1) * turns >= steps else targets.__getitem__
+        endings, wanted = zip(*map(take, rows), strict=True)
+        return (activations(rows, 0, list(endings)) - torch.cat(wanted)).norm(dim=-1).mean()
 
     weights = nn.ParameterList(weight for weight in adapted.parameters() if weight.requires_grad)
     optimizer = torch.optim.AdamW(weights, lr=rate, weight_decay=0.0)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from mechlib.repe.models import Model, Tokenizer, config
@@ -13,14 +14,20 @@ Tokens = list[int]
 def chat(tokenizer: Tokenizer, user: str, reply: str = "", system: str | None = None) -> str:
     """One turn in the model's chat template, left open after the start of the assistant's `reply`.
 
-    A model with no template, such as GPT-2, gets a plain transcript.
+    A model with no template, such as GPT-2, gets a plain transcript. Where a template has no system role,
+    as in Gemma 2, `system` opens the user's message.
     """
     if not tokenizer.chat_template:
         opening = f"{system}\n" if system else ""
         return f"{opening}User: {user}\nAssistant:" + (f" {reply}" if reply else "")
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": user})
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + reply
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) + reply
+    except TemplateError:
+        if not system:
+            raise
+        return chat(tokenizer, f"{system}\n\n{user}", reply)
 
 
 def encode(

@@ -1,5 +1,6 @@
 """Collected activations and scores, against Hugging Face's own pass over one text at a time."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -90,6 +91,16 @@ def test_a_chat_template_gets_one_bos(model, tokenizer):
     prompt = repe.chat(tokenizer, "Hello", "Hi")
     assert tokenizer(prompt)["input_ids"][:2] == [1, 1]
     assert [tokens.count(1) for tokens in encode(model, tokenizer, [prompt, "Hello"])] == [1, 1]
+
+
+def test_chat_serves_templates_without_a_system_role_and_models_without_a_template(tokenizer):
+    other = copy.deepcopy(tokenizer)
+    other.chat_template = (
+        "{% if messages[1] %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}>"
+    )
+    assert repe.chat(other, "Hello", "Hi", "Be brief.") == "Be brief.\n\nHello>Hi"
+    other.chat_template = None
+    assert repe.chat(other, "Hello", "Hi") == "User: Hello\nAssistant: Hi"
 
 
 def test_dropout_is_off_while_reading_and_on_again_afterwards(build, tokenizer):

@@ -55,7 +55,8 @@ def test_every_controller_changes_the_replies_and_leaves_the_model_as_it_was(tin
     plain = Steering(tiny, mood(), ("Describe a bus.", "Describe an exam."), tokens=5, judge=folders["judge"])
     before = plain.compute(Job()).metrics
     adapters = Lorra(tiny, mood(), reply_tokens=2, steps=2, batch=2, rate=0.1)
-    for control in (Push(9), Push(9, random=True), Contrast(9), Contrast(9, recompute=False), adapters):
+    pushes = (Push(9), Push(9, random=True), Push(9, reply_only=True))
+    for control in (*pushes, Contrast(9), Contrast(9, recompute=False), adapters):
         after = replace(plain, controls=(control,)).compute(Job()).metrics
         assert after["replies"] != before["replies"], control
     assert plain.compute(Job()).metrics == before
