@@ -106,12 +106,13 @@ class Block(nn.Module):
         x = self.ln1(x)
         return self.attn.queries(x), *self.attn.keys_values(x)
 
-    def finish(self, x: Stream, z: Heads, mlp: Callable[[Stream], Stream] | None = None) -> Stream:
-        """Everything after the heads have mixed their values `z`; it acts on each position alone.
+    def finish(self, x: Stream, z: Heads) -> Stream:
+        """Everything after the heads have mixed their values `z`; it acts on each position alone."""
+        return self.absorb(x, self.attn.o(z.flatten(-2)))
 
-        `mlp` stands in for `self.mlp`, when a caller has a faster way to compute it.
-        """
-        x = self.hook_resid_mid(x + self.dropout(self.hook_attn_out(self.attn.o(z.flatten(-2)))))
+    def absorb(self, x: Stream, attended: Stream, mlp: Callable[[Stream], Stream] | None = None) -> Stream:
+        """Everything after attention's output. `mlp` may be a faster way to compute `self.mlp`."""
+        x = self.hook_resid_mid(x + self.dropout(self.hook_attn_out(attended)))
         return self.hook_resid_post(x + self.dropout(self.hook_mlp_out((mlp or self.mlp)(self.ln2(x)))))
 
     def forward(self, x: Stream) -> Stream:

@@ -4,6 +4,7 @@ With four keys a query, torch's attention spends its time gathering and reshapin
 hidden activation to memory and back, and evaluates the error function twice.
 """
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from mechlib.transformer import MLP
 
 Table = Float[Tensor, "row head head_width"]
 
-BLOCK = 256  # rows whose hidden activations stay in a core's cache
+BLOCK = 640  # rows whose hidden activations stay in a core's cache
+_SPARE: dict[int, list[Tensor]] = defaultdict(list)  # used blocks by width; fresh memory costs page faults
 
 
 def table_attention(
@@ -27,16 +29,20 @@ def table_attention(
     keys: Int[Tensor, "query key"],
     keep: Float[Tensor, "query head key"],
     fused: bool,
+    summed: bool = False,
 ) -> Float[Tensor, "query head head_width"]:
     """Query `i` is row `queries[i]` of `q`, and attends to the rows `keys[i]` of `k` and `v`.
 
-    A key of -1 is absent, as are all after it. `keep` multiplies the pattern (dropout).
+    A key of -1 is absent, as are all after it. `keep` multiplies the pattern (dropout). With `summed`,
+    the heads' results are added into one.
     """
     if fused:
-        return _TableAttention.apply(q, k, v, queries, keys, keep)
+        return _TableAttention.apply(q, k, v, queries, keys, keep, summed)
     scores = (q[queries].unsqueeze(1) * k[keys]).sum(-1) * q.shape[-1] ** -0.5
     pattern = scores.masked_fill(keys.unsqueeze(-1) < 0, -torch.inf).softmax(1) * keep.mT
-    return (pattern.unsqueeze(-1) * v[keys]).sum(1)
+    return torch.einsum("qkh,qkhd->qd" if summed else "qkh,qkhd->qhd", pattern, v[keys]).reshape(
+        len(keys), -1, v.shape[-1]
+    )
 
 
 def fused_mlp(mlp: MLP, x: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
@@ -50,11 +56,13 @@ class _FusedMLP(torch.autograd.Function):
         x, w_in, b_in, w_out, b_out = inputs
         y, ctx.blocks = torch.empty_like(x), []
         for xs, ys in zip(x.split(BLOCK), y.split(BLOCK), strict=True):
-            hidden = xs @ w_in.T
-            slope = torch.empty_like(hidden)
+            spare = _SPARE[len(w_in)]
+            room = spare.pop() if spare else x.new_empty(2, BLOCK, len(w_in))
+            hidden, slope = room[:, : len(xs)]
+            torch.mm(xs, w_in.T, out=hidden)
             _gelu(*_arrays(hidden, b_in, slope))
             torch.addmm(b_out, hidden, w_out.T, out=ys)
-            ctx.blocks.append((hidden, slope))
+            ctx.blocks.append(room)
         ctx.save_for_backward(x, w_in, w_out)
         return y
 
@@ -64,20 +72,26 @@ class _FusedMLP(torch.autograd.Function):
         dx, dw_in, dw_out = torch.empty_like(x), torch.zeros_like(w_in), torch.zeros_like(w_out)
         db_in = x.new_zeros(len(w_in))
         for xs, dxs, dys in zip(*(reversed(t.split(BLOCK)) for t in (x, dx, *dy)), strict=True):
-            hidden, slope = ctx.blocks.pop()
+            room = ctx.blocks.pop()
+            hidden, slope = room[:, : len(xs)]
             dw_out.addmm_(dys.T, hidden)
             dhidden = torch.mm(dys, w_out, out=hidden)
             _gelu_backward(*_arrays(dhidden, slope, db_in))
             dw_in.addmm_(dhidden.T, xs)
             torch.mm(dhidden, w_in, out=dxs)
+            _SPARE[len(w_in)].append(room)
         return dx, dw_in, db_in, dw_out, dy[0].sum(0)
 
 
 class _TableAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        q, _, _, queries, _, keep = inputs
-        pattern, z = torch.empty_like(keep), q.new_zeros(len(queries), *q.shape[1:])
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *inputs, summed = arguments
+        _, _, v, queries, _, keep = inputs
+        pattern, z = (
+            torch.empty_like(keep),
+            v.new_zeros(len(queries), 1 if summed else v.shape[1], v.shape[2]),
+        )
         _forward(*_arrays(*inputs, pattern, z))
         ctx.save_for_backward(*inputs, pattern)
         return z
@@ -86,7 +100,7 @@ class _TableAttention(torch.autograd.Function):
     def backward(ctx: Any, *dz: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [table.new_zeros(table.shape) for table in ctx.saved_tensors[:3]]
         _backward(*_arrays(*ctx.saved_tensors, *dz, *gradients))
-        return *gradients, None, None, None
+        return *gradients, None, None, None, None
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
@@ -100,6 +114,7 @@ def _forward(q: Any, k: Any, v: Any, queries: Any, keys: Any, keep: Any, pattern
     for i, query in enumerate(queries):
         seen = _present(keys, i)
         for h in range(heads):
+            out = h % z.shape[1]
             top, total = np.float32(-3e38), np.float32(0)
             for j in range(seen):
                 row, score = keys[i, j], np.float32(0)
@@ -113,8 +128,8 @@ def _forward(q: Any, k: Any, v: Any, queries: Any, keys: Any, keep: Any, pattern
             for j in range(seen):
                 pattern[i, h, j] /= total
                 row, weight = keys[i, j], pattern[i, h, j] * keep[i, h, j]
-                for d in range(width):
-                    z[i, h, d] += weight * v[row, h, d]
+                for d in range(v.shape[2]):
+                    z[i, out, d] += weight * v[row, h, d]
 
 
 @kernel
@@ -137,13 +152,13 @@ def _backward(
     for i, query in enumerate(queries):
         seen = _present(keys, i)
         for h in range(heads):
-            mean = np.float32(0)
+            out, mean = h % dz.shape[1], np.float32(0)
             for j in range(seen):
                 row, weight, dot = keys[i, j], pattern[i, h, j] * keep[i, h, j], np.float32(0)
-                for d in range(width):
-                    dot += dz[i, h, d] * v[row, h, d]
-                for d in range(width):
-                    dv[row, h, d] += weight * dz[i, h, d]
+                for d in range(v.shape[2]):
+                    dot += dz[i, out, d] * v[row, h, d]
+                for d in range(v.shape[2]):
+                    dv[row, h, d] += weight * dz[i, out, d]
                 dpattern[j] = dot * keep[i, h, j]
                 mean += dot * weight
             for j in range(seen):

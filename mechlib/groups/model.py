@@ -34,6 +34,7 @@ def multiply(model: Transformer, a: Elements, b: Elements, fused: bool = True) -
 
     The stream is one row a distinct position, `[row, 1, width]`: every `a`, the `op` after each, each pair's
     `b`, and each pair's `=`. So at a site, `activation[-len(a):, -1]` is the last position, as in the model.
+    The patterns and the first layer's `hook_z` are never formed.
     """
     order, pairs = model.shape.classes, len(a)
     fused = fused and a.is_cpu and model.embed.weight.dtype == torch.float32
@@ -60,7 +61,12 @@ def multiply(model: Transformer, a: Elements, b: Elements, fused: bool = True) -
             q, places = block.attn.queries(normed), (token[-len(x) :], token[keys].where(keys >= 0, -1))
         keep = block.attn.dropout(torch.ones(len(x), block.attn.heads, 4, dtype=x.dtype, device=x.device))
         k, v = block.attn.keys_values(normed)
-        z = table_attention(q, k, v, *places, keep, fused)
+        if layer:
+            z = block.attn.hook_z(table_attention(q, k, v, *places, keep, fused).unsqueeze(1))
+            attended = block.attn.o(z.flatten(-2))
+        else:  # with so few distinct values, it is cheaper to project them before they are mixed
+            writes = torch.einsum("rhd,whd->rhw", v, block.attn.o.weight.unflatten(1, v.shape[1:]))
+            attended = table_attention(q, k, writes, *places, keep, fused, summed=True) + block.attn.o.bias
         mlp = partial(fused_mlp, block.mlp) if fused and model.training else None
-        x = block.finish(x, block.attn.hook_z(z.unsqueeze(1)), mlp)
+        x = block.absorb(x, attended, mlp)
     return model.read_out(x.squeeze(1))

@@ -23,7 +23,7 @@ def gradients(model, logits, target):
     return torch.autograd.grad(F.cross_entropy(logits, target), list(model.parameters()))
 
 
-@given(st.integers(2, 9), st.integers(1, 3), st.sampled_from([1, 2, 4]), st.integers(1, 300), st.booleans())
+@given(st.integers(2, 9), st.integers(1, 3), st.sampled_from([1, 2, 4]), st.integers(1, 700), st.booleans())
 def test_logits_and_gradients_equal_the_plain_model(order, layers, heads, pairs, fused):
     with seeded(order, pairs):
         model, (a, b, target) = random_model(order, layers, heads=heads), torch.randint(order, (3, pairs))
