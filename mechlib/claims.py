@@ -58,7 +58,7 @@ class Claims:
         id: str,
         checks: Mapping[str, Any],
         *,
-        value: float,
+        value: float | None,
         finding: str,
         interval: Sequence[float] | None = None,
         n: int | None = None,

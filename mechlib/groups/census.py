@@ -110,6 +110,7 @@ class Example:
             {"purity": self.circuit.purity, "test accuracy": self.run.metrics["test_accuracy"]},
         )
         settings = {"embeddings": config.embed_std, "dropout": config.dropout, "seed": config.seed}
+        settings |= {"mature at": self.run.metrics["mature_step"], "steps": self.run.metrics["steps"]}
         return (
             {"circuit": str(self.circuit), "optimizer": config.recipe.optimizer}
             | settings
@@ -176,11 +177,11 @@ def crossing(curve: pd.Series, level: float) -> float:
     return float(np.interp(level, around.to_numpy(), around.index))
 
 
-def proportions(table: pd.DataFrame, arm: str, outcome: str) -> pd.DataFrame:
-    """For each arm and outcome: its "count" of "n", its "rate", and Wilson's "low" and "high"."""
-    counts = pd.crosstab(table[arm], table[outcome]).loc[table[arm].unique()]
-    rows = counts.stack().rename("count").reset_index()
-    rows["n"] = rows[arm].map(counts.sum(axis=1))
+def proportions(table: pd.DataFrame) -> pd.DataFrame:
+    """Each outcome's (the last column's) "count" of "n" in each arm, its "rate", "low" and "high"."""
+    *arms, outcome = table.columns
+    counts = table.groupby([*arms, outcome], sort=False).size().unstack(fill_value=0)
+    rows = counts.stack().to_frame("count").join(counts.sum(axis=1).rename("n")).reset_index()
     rows[["low", "high"]] = [wilson(count, n) for count, n in zip(rows["count"], rows.n, strict=True)]
     return rows.assign(rate=rows["count"] / rows.n)
 

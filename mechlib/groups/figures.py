@@ -148,7 +148,7 @@ def rate_bars(rates: pd.DataFrame, group: Group, title: str) -> go.Figure:
         height=250 + 150 * rates.study.nunique(),
     )
     figure.update_traces(error_y={"color": plots.GREY, "thickness": 1, "width": 2})
-    return plots.tidy_facets(figure).update_layout(showlegend=False)
+    return plots.tidy_facets(figure).update_layout(showlegend=False).update_xaxes(title=None)
 
 
 def share_map(models: pd.DataFrame, shares: pd.DataFrame, group: Group, title: str) -> go.Figure:
@@ -175,6 +175,18 @@ def share_map(models: pd.DataFrame, shares: pd.DataFrame, group: Group, title: s
     figure.add_scatter(
         x=corners.real, y=corners.imag, mode="lines", line={"color": plots.GREY, "width": 1}, showlegend=False
     )
+    for model, corner in zip(
+        *np.nonzero((weights.to_numpy() > 0.15) & (models[["sector"]] == "mixed").to_numpy()), strict=True
+    ):
+        spoke = np.array([places[model], corners[corner]]).round(3)
+        figure.add_scatter(
+            x=spoke.real,
+            y=spoke.imag,
+            mode="lines",
+            line={"color": "#D5D9DE", "width": 1},
+            showlegend=False,
+            zorder=-1,
+        )
     for name, corner in zip(weights, 1.24 * corners, strict=False):
         figure.add_annotation(x=corner.real, y=corner.imag, text=name, showarrow=False)
     return symbol_legend(figure).update_xaxes(visible=False).update_yaxes(visible=False, scaleanchor="x")

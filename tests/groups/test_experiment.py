@@ -155,7 +155,7 @@ def test_what_a_seed_decides_is_no_effect_of_the_arm():
 
 
 def test_three_of_three_has_the_interval_from_044():
-    (row,) = proportions(pd.DataFrame({"arm": ["x"] * 3, "is": ["φ"] * 3}), "arm", "is").itertuples()
+    (row,) = proportions(pd.DataFrame({"arm": ["x"] * 3, "is": ["φ"] * 3})).itertuples()
     assert (row.rate, row.low, row.high) == pytest.approx((1, 0.4385, 1), abs=1e-4)
 
 
