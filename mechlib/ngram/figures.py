@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import plotly.express as px
 import plotly.graph_objects as go
@@ -88,14 +89,16 @@ def histogram(buckets: pd.DataFrame, title: str) -> go.Figure:
         )
     gaps = buckets.gap.drop("start")
     figure.add_scatter(x=gaps.index, y=gaps, name="gap", yaxis="y2", line_color=plots.BLUE)
+    tallest, widest = buckets[["train_fraction", "validation_fraction"]].max(axis=None), gaps.abs().max()
+    span = np.array([min(0, 1.5 * gaps.min() / widest), 1.05])  # of both axes, so that their zeros meet
     return figure.update_layout(
         xaxis_type="category",
-        yaxis={"title": "share of tokens", "tickformat": ".0%"},
+        yaxis={"title": "share of tokens", "tickformat": ".0%", "range": span * tallest},
         yaxis2={
             "title": "gap (nats)",
             "overlaying": "y",
             "side": "right",
-            "rangemode": "tozero",
+            "range": span * widest,
             "tickmode": "auto",
             "showgrid": False,
         },

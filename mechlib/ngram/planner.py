@@ -8,7 +8,7 @@ from mechlib.report import duration
 from mechlib.runs import Run, Store
 from mechlib.sweeps import sweep
 
-CORE_FLOPS = 45e9  # a second, as one laptop core sustains over a whole run
+CORE_FLOPS = 35e9  # a second, as one laptop core sustains over a whole run
 
 
 def core_seconds(e: Experiment) -> float:
@@ -70,7 +70,8 @@ class Planner:
         absent = self.asked - self.found - self.lost.keys()
         sentences = [
             f"This report stands on {len(self.found)} training runs, which one CPU core rebuilds in about "
-            f"{duration(sum(map(core_seconds, self.found)))}."
+            f"{duration(sum(map(core_seconds, self.found)))} if it has nothing else to do. (The list "
+            "under the table gives wall time, on a machine that may have been busy.)"
         ]
         if absent:
             cost = duration(sum(map(core_seconds, absent)))

@@ -10,6 +10,7 @@ from mechlib.ngram.census import GROUPINGS
 from mechlib.ngram.counts import BUCKETS
 from mechlib.ngram.experiment import Experiment
 from mechlib.runs import Run
+from mechlib.stats import mean_interval
 
 Arms = Mapping[str, Sequence[Run[Experiment]]]
 """Each arm's runs, one a seed."""
@@ -80,15 +81,14 @@ def step_losses(arms: Arms) -> pd.DataFrame:
     return pd.concat(losses, names=["arm", "seed", "step"]).reset_index(name="loss")
 
 
-def paired_interval(differences: ArrayLike, documents: ArrayLike, draws: int = 4000) -> tuple[float, float]:
-    """The 95% interval of the mean of [seed, row] `differences`, resampling both seeds and whole documents.
+def paired_interval(differences: ArrayLike, documents: ArrayLike) -> tuple[float, float]:
+    """The 95% interval of the mean of [seed, row] `differences`, allowing for seeds and for documents.
 
-    Rows of one document are not independent, and a rerun would draw other seeds.
+    A rerun would draw other seeds and other documents, and rows of one document are not independent. Each
+    source gives a t interval (the documents' with a cluster-robust error); their widths add in quadrature.
     """
     values, owner = np.asarray(differences, float), np.unique(documents, return_inverse=True)[1]
-    sums, rows = np.array([np.bincount(owner, seed) for seed in values]), np.bincount(owner)
-    random = np.random.RandomState(0)
-    by_seed, by_document = (random.multinomial(n, np.full(n, 1 / n), draws) for n in sums.shape)
-    means = np.einsum("bs,sd,bd->b", by_seed, sums, by_document) / (len(sums) * by_document @ rows)
-    low, high = np.percentile(means, [2.5, 97.5])
-    return float(low), float(high)
+    mean, (low, high) = float(values.mean()), mean_interval(values.mean(1))
+    residuals = np.bincount(owner, values.mean(0) - mean) / np.bincount(owner).mean()
+    half = float(np.hypot((high - low) / 2, mean_interval(residuals)[1]))
+    return mean - half, mean + half
