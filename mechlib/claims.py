@@ -35,7 +35,8 @@ class Claim:
             head = f'<b id="{escape(self.id)}">Claim {escape(self.id)}.</b> {escape(self.statement)}'
             return _card(head, lines, "#c7cbd1")
         lines = [escape(text) for text in (self.reason, self.finding) if text]
-        lines += [f"{'✓' if holds else '✗'} {escape(check)}" for check, holds in self.checks.items()]
+        if self.verdict != "untested":
+            lines += [f"{'✓' if holds else '✗'} {escape(check)}" for check, holds in self.checks.items()]
         return _card(f"<b>{escape(self.id)}</b> {badge(self.verdict)}", lines, VERDICT_COLOURS[self.verdict])
 
     def __repr__(self) -> str:
