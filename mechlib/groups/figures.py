@@ -68,7 +68,7 @@ def score_grid(scores: pd.DataFrame, title: str, x_title: str, y_title: str, uni
         texttemplate="%{z:.2f}",
         textfont={"size": 12},
     )
-    figure = go.Figure(cells, {"title": title, "height": 190 + 26 * len(scores)})
+    figure = go.Figure(cells, {"title": title, "height": 200 + 26 * len(scores), "margin_b": 80})
     figure.update_xaxes(title=x_title, showgrid=False, showline=False)
     return figure.update_yaxes(title=y_title, showgrid=False, showline=False, autorange="reversed")
 
