@@ -48,7 +48,9 @@ def test_the_interval_allows_for_documents_and_for_seeds():
     by_document = random.normal(size=40)
     low, high = paired_interval(np.tile(by_document[documents], (3, 1)), documents)
     assert high - low == pytest.approx(2 * 1.96 * by_document.std() / 40**0.5, rel=0.1)
-    assert paired_interval(np.arange(3.0)[:, None] + 0 * documents, documents) == pytest.approx((-1.484, 3.484), abs=1e-3)
+    assert paired_interval(np.arange(3.0)[:, None] + 0 * documents, documents) == pytest.approx(
+        (-1.484, 3.484), abs=1e-3
+    )
 
 
 def planner(folder, said, full=False, retrain=False):
