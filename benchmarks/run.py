@@ -60,7 +60,7 @@ def select(names: list[str], budgets: bool) -> list[str]:
         if study not in STUDIES:
             raise ValueError(f"unknown benchmark {name!r}; ids start with one of: {', '.join(STUDIES)}")
         if study not in listed:
-            listed[study] = ask(study)
+            listed[study] = ask(f"{study}-*")
         if name == study:
             ids += [id for id, has_peer in listed[study].items() if has_peer or budgets]
         elif name in listed[study]:
@@ -71,7 +71,7 @@ def select(names: list[str], budgets: bool) -> list[str]:
 
 
 def ask(name: str) -> Any:
-    """From a new process: a study's benchmarks, or one benchmark's result."""
+    """From a new process: a study's benchmarks ("s5-*"), or one benchmark's result."""
     environment = os.environ | {"MECHLIB_PROGRESS": "0"}
     child = subprocess.run(
         [sys.executable, __file__, "--child", name], stdout=subprocess.PIPE, env=environment
@@ -86,7 +86,7 @@ def answer(name: str) -> int:
         os.dup2(2, 1)  # whatever a benchmark, a peer or pip prints goes to stderr
         importlib.import_module(name.split("-")[0])
         has_peer = {id: entry.target is not None for id, entry in REGISTERED.items()}
-        json.dump(has_peer if name in STUDIES else measure(name), reply)
+        json.dump(has_peer if name.endswith("-*") else measure(name), reply)
     return 0
 
 

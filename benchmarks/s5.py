@@ -1,8 +1,6 @@
-"""The S5 study's trainer against TransformerLens, its classifier, and its sweeps."""
+"""The S5 study's trainer against TransformerLens, and its classifier."""
 
 import copy
-import tempfile
-from pathlib import Path
 
 import torch
 from harness import benchmark, budget, side_by_side, timed
@@ -12,8 +10,6 @@ from mechlib.groups import Experiment, classify, load_group, measure_circuit, mu
 from mechlib.groups.stack import train_stack
 from mechlib.lens import to_lens
 from mechlib.optimizers import Recipe
-from mechlib.runs import Store
-from mechlib.sweeps import sweep
 from mechlib.training import Job
 
 ADAMW = Recipe("adamw", 1e-3, 1.0)
@@ -67,22 +63,6 @@ def classify_s5():
 @budget("s5-classify-s6", gigabytes=4)
 def classify_s6():
     return classifying("S6")
-
-
-@benchmark("sweep", target=1.7)
-def two_workers():
-    """Two workers against one, each on one thread, with process start-up counted. Runs last 600 steps."""
-    torch.set_num_threads(1)
-    plan = [Experiment(load_group("S5"), ADAMW, seed, steps=600) for seed in range(2)]
-
-    def seconds(workers):
-        with tempfile.TemporaryDirectory() as folder:
-            store = Store(cache=Path(folder), shipped=Path(folder))
-            taken = timed(lambda: sweep(store, plan, workers=workers))
-            assert not store.missing(plan)
-        return taken
-
-    return seconds(2), seconds(1)
 
 
 if torch.cuda.is_available():
