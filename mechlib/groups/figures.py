@@ -39,7 +39,7 @@ def share_bars(shares: pd.DataFrame, group: Group, title: str, x_title: str) -> 
         go.Bar(x=x, y=[*shares[name], noise[name]], name=name, marker_color=colours[name]) for name in noise
     ]
     layout = {"barmode": "stack", "showlegend": len(bars) <= MOST_IN_LEGEND, "legend_title": "irrep"}
-    figure = go.Figure(bars, layout | {"title": title, "xaxis_title": x_title})
+    figure = go.Figure(bars, layout | {"title": title, "xaxis": {"title": x_title, "tickangle": 0}})
     return figure.update_yaxes(title="share of the product code", range=[0, 1])
 
 
