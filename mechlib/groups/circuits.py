@@ -83,12 +83,13 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
         observe(model, task.test, SITES.values()),
     )
     everything, order = task.fit + task.test, task.group.order
-    sites, places = {}, {}
+    sites, places, codes = {}, {}, {}
     for site, name in SITES.items():
         x = torch.cat([fit[name], test[name]])
         places[site] = Site(model, task, name, fit[name], task.test[:1000])
+        codes[site] = product_code(x, everything)
         sites[site] = {
-            "shares": irrep_shares(product_code(x, everything), task.group),
+            "shares": irrep_shares(codes[site], task.group),
             "clustering": product_clustering(x, everything),
             "additive": r_squared(test[name], places[site].additive(task.test)),
             "force": places[site].force_product(),
@@ -97,7 +98,7 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
             probe = discriminant_probe(fit[name], getattr(task.fit, field), order)
             sites[site][label] = probe.accuracy(test[name], getattr(task.test, field))
     _, place = _where_it_forms(sites, order)
-    code = product_code(torch.cat([fit[SITES[place]], test[SITES[place]]]), everything)
+    code = codes[place]
     ideal = {sector.name: ideal_code([sector], code) for sector in code_sectors(task.group)}
     busiest = places["MLP 1 neurons"].interaction_ranking()[:64]
     tuning = Additive.fit(fit[PRE_ACTIVATION][:, busiest], task.fit)

@@ -82,7 +82,7 @@ class Experiment:
         """A rough time for one step on one laptop core, from its arithmetic at 55 GFLOP/s."""
         order, batch = self.group.order, min(self.batch, self.train_fraction * self.group.order**2)
         products = self.width**2 * (28 * order + 32 * batch) + self.width * order * batch
-        orthogonalising = 300 * self.width**3 * (self.recipe.optimizer == "muon") / 3
+        orthogonalising = 100 * self.width**3 * (self.recipe.optimizer == "muon")
         return 0.004 + 6 * (products + orthogonalising) / 55e9
 
     def optimizers(

@@ -55,16 +55,14 @@ def multiply(model: Transformer, a: Elements, b: Elements, fused: bool = True) -
         normed = block.ln1(x.squeeze(1) if layer else table)
         if layer == len(model.blocks) - 1:
             x, keys = x[-pairs:], whole
-        if layer:
-            q, places = block.attn.queries(normed[-len(x) :]), (row[: len(x)], keys)
-        else:
-            q, places = block.attn.queries(normed), (token[-len(x) :], token[keys].where(keys >= 0, -1))
+        q = block.attn.queries(normed[-len(x) :] if layer else normed)
         keep = block.attn.dropout(torch.ones(len(x), block.attn.heads, 4, dtype=x.dtype, device=x.device))
         k, v = block.attn.keys_values(normed)
         if layer:
-            z = block.attn.hook_z(table_attention(q, k, v, *places, keep, fused).unsqueeze(1))
+            z = block.attn.hook_z(table_attention(q, k, v, row[: len(x)], keys, keep, fused).unsqueeze(1))
             attended = block.attn.o(z.flatten(-2))
         else:  # with so few distinct values, it is cheaper to project them before they are mixed
+            places = token[-len(x) :], token[keys].where(keys >= 0, -1)
             writes = torch.einsum("rhd,whd->rhw", v, block.attn.o.weight.unflatten(1, v.shape[1:]))
             attended = table_attention(q, k, writes, *places, keep, fused, summed=True) + block.attn.o.bias
         mlp = partial(fused_mlp, block.mlp) if fused and model.training else None
