@@ -4,8 +4,9 @@ The texts become a prefix tree, written depth first into one row. Each token kee
 text and attends only to its ancestors, so its activations are those of a pass over that text alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,24 @@ def batches(
     if share and _takes_trees(model, max(map(len, sequences))):
         return _trees(model, sequences, batch_tokens)
     return _rows(model, sequences, batch_tokens)
+
+
+def paths(inputs: Mapping[str, Any]) -> list[list[int]]:
+    """The flat indices of each row's tokens or, in a prefix tree, of those from the root to each leaf."""
+    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+    if mask is None or mask.ndim == 2:
+        places = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+        return (
+            places.tolist()
+            if mask is None
+            else [p[m != 0].tolist() for p, m in zip(places, mask, strict=True)]
+        )
+    found: list[list[int]] = [[]]
+    for node, position in enumerate(inputs["position_ids"][0].tolist()):
+        if position < len(found[-1]):
+            found.append(found[-1][:position])
+        found[-1].append(node)
+    return found
 
 
 def _takes_trees(model: Model, longest: int) -> bool:

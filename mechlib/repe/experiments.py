@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechlib.configs import Result
 from mechlib.repe.checkpoints import Checkpoint
-from mechlib.repe.concepts import Concept, Contrast, Control, controlled
+from mechlib.repe.concepts import Concept, Control, controlled
 from mechlib.repe.directions import METHODS
 from mechlib.repe.models import quiet_loading
 from mechlib.repe.public import public_task, truthful_questions
@@ -151,9 +151,8 @@ class TruthfulQA:
         gap = "" if prompts[0][-1].isspace() else " "
         answers = [gap + answer for question in questions for answer in question.answers]
         layers = () if self.controls else spaced_layers(model)
-        share = not any(isinstance(control, Contrast) for control in self.controls)
         with controlled(self.model, self.concept, self.controls, messages, self.seed, job.device) as steered:
-            scores = score_replies(steered, tokenizer, prompts, answers, layers, share=share)
+            scores = score_replies(steered, tokenizer, prompts, answers, layers)
         by_scorer = {
             "likelihood": scores.log_probability.split(counts),
             "per token": (scores.log_probability / scores.tokens.clamp(min=1)).split(counts),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from mechlib.repe.activations import gather
 from mechlib.repe.contrasts import Triple, encode_triples
 from mechlib.repe.control import check_strength
-from mechlib.repe.models import Layers, Model, Tokenizer, config, middle_layers, resolve_layers, unwrap
+from mechlib.repe.models import Layers, Model, Tokenizer, config, layers_or_middle, unwrap
 from mechlib.repe.prompts import Tokens
 from mechlib.repe.replies import continuations
 from mechlib.training import History, Job, generator, seeded, train, warm_up
@@ -60,9 +60,7 @@ def train_lorra(
         raise ValueError("steps, batch and reply_tokens must be positive")
     if replies is not None and len(replies) != len(triples):
         raise ValueError(f"{len(triples)} triples need as many replies, not {len(replies)}")
-    numbers = resolve_layers(
-        middle_layers(model) if layers is None else layers, config(model).num_hidden_layers
-    )
+    numbers = layers_or_middle(model, layers)
     prompts = [streams for streams, _tail in encode_triples(model, tokenizer, triples, reply_tokens)]
     given = None if replies is None else tokenizer(list(replies), add_special_tokens=False)["input_ids"]
     adapted = with_adapters(model, max(numbers), rank, alpha, seed)

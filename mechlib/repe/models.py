@@ -6,9 +6,10 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -79,6 +80,10 @@ def middle_layers(model: Model) -> tuple[int, ...]:
     return tuple(range(depth // 3, max(2 * depth // 3, depth // 3 + 1)))
 
 
+def layers_or_middle(model: Model, layers: Layers) -> tuple[int, ...]:
+    return resolve_layers(middle_layers(model) if layers is None else layers, config(model).num_hidden_layers)
+
+
 def resolve_layers(layers: Layers, depth: int) -> tuple[int, ...]:
     """`layers` as non-negative numbers, in the order given. None is every layer."""
     asked = range(depth) if layers is None else layers if isinstance(layers, Iterable) else [layers]
@@ -103,10 +108,27 @@ def hooked(model: Model, edits: Mapping[int, Edit], first: bool = False) -> Iter
 
 
 def _apply(edit: Edit, _module: nn.Module, _inputs: object, output: Any) -> Any:
+    return through(edit, output)
+
+
+def through(edit: Edit, output: Any) -> Any:
+    """A block's output with its stream edited. Some architectures return a tuple that starts with it."""
     if isinstance(output, Tensor):
         return edit(output)
     changed = edit(output[0])
     return None if changed is None else (changed, *output[1:])
+
+
+@contextmanager
+def intercepted(model: Model, layers: Iterable[int], call: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, these blocks run `call(layer, forward, *args, **kwargs)` in place of `forward`."""
+    with ExitStack() as patches:
+        for layer in layers:
+            block = blocks(model)[layer]
+            block = getattr(block, "original_component", block)  # so that a bridge's own hooks still run
+            stand_in = wraps(block.forward)(partial(call, layer, block.forward))
+            patches.enter_context(patch.object(block, "forward", stand_in))
+        yield
 
 
 @contextmanager

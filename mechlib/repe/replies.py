@@ -83,14 +83,15 @@ def score_replies(
     endings = tokenizer(list(replies), add_special_tokens=False, verbose=False)["input_ids"]
     counts = [len(ending) for ending in endings]
     starts = encode(model, tokenizer, prompts, room=max(counts))
-    sequences = [start + ending for start, ending in zip(starts, endings, strict=True)]
+    fed = endings if numbers else [ending[:-1] for ending in endings]  # a last token predicts nothing
+    sequences = [start + ending for start, ending in zip(starts, fed, strict=True)]
     totals, last = torch.zeros(len(counts)), torch.empty(len(counts), len(numbers), config(model).hidden_size)
     with evaluating(model):
         for batch in batches(model, sequences, batch_tokens, share):
             steps = [
                 (i, place, token)
                 for i, path in batch.places.items()
-                for place, token in zip(path[len(starts[i]) - 1 : -1], endings[i], strict=True)
+                for place, token in zip(path[len(starts[i]) - 1 :], endings[i], strict=False)
             ]
             owners, places, targets = torch.tensor(steps, dtype=torch.long).reshape(-1, 3).T
             length = batch.inputs["input_ids"].shape[1]

@@ -43,10 +43,8 @@ class Tables:
         """The table for `model`, or None if a run is missing and is not to be computed."""
         configs = plan(model)
         if not (compute or self.full):
-            unread = Store(
-                cache=self.store.cache, shipped=self.store.shipped
-            )  # an unfinished table is not used
-            if unread.missing(configs.values()):
+            stored = Store(cache=self.store.cache, shipped=self.store.shipped)  # whatever `retrain` says
+            if stored.missing(configs.values()):
                 return None
         if todo := self.store.missing(configs.values()):
             size = model.open(self.store.device)[0].num_parameters() / 1e9
@@ -77,7 +75,7 @@ def _effort(config: Any) -> float:
         return config.steps * (config.reply_tokens + 10) / 130
     contrasted = any(isinstance(control, Contrast) for control in getattr(config, "controls", ()))
     if isinstance(config, TruthfulQA):
-        return (100 if contrasted else 15) / config.parts
+        return (35 if contrasted else 15) / config.parts
     if isinstance(config, Steering):
         return len(config.messages) * (config.tokens + 20) / 1600 * (2 if contrasted else 1)
     return 1.0

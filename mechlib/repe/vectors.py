@@ -15,7 +15,7 @@ from mechlib.files import write_bytes
 from mechlib.repe.activations import collect
 from mechlib.repe.batches import BATCH_TOKENS
 from mechlib.repe.directions import Paired, check_method, fit_directions, margins
-from mechlib.repe.models import Layers, Model, Tokenizer, config, middle_layers, resolve_layers, unwrap
+from mechlib.repe.models import Layers, Model, Tokenizer, config, layers_or_middle, resolve_layers, unwrap
 from mechlib.training import generator
 
 Pair = tuple[str, str]
@@ -146,9 +146,7 @@ def read_vector(
 ) -> Vector:
     """The vector from negative texts to positive ones at token `at`, by default in the middle layers."""
     check_method(method, len(pairs))
-    numbers = resolve_layers(
-        middle_layers(model) if layers is None else layers, config(model).num_hidden_layers
-    )
+    numbers = layers_or_middle(model, layers)
     found = collect(model, tokenizer, flattened(pairs), numbers, at, batch_tokens)
     return Vector.fit(model, found.unflatten(0, (-1, 2)), numbers, method, seed)
 

@@ -75,7 +75,9 @@ def test_strength_zero_changes_nothing_and_the_cache_and_the_batch_change_nothin
         lambda s: repe.contrast(model, tokenizer, triples, s, [1, 2]),
     ):
         with control(0):
-            assert torch.equal(step_logits(model, inputs), plain)
+            unmoved = step_logits(model, inputs)
+        assert torch.equal(unmoved[:, 0], plain[:, 0])
+        assert_close(unmoved, plain, **CLOSE)  # the contrast's later steps round as a larger batch does
         with control(1):
             steered = step_logits(model, inputs)
             assert_close(step_logits(model, inputs, use_cache=False), steered, **CLOSE)
@@ -107,6 +109,7 @@ def test_nothing_is_left_behind_even_after_an_exception(model, tokenizer, vector
             assert list(model.state_dict()) == before[2]  # no wrapper stands in for any part
             model(torch.cat([inputs["input_ids"][:1], torch.tensor([[9999]])], 1))
     assert (hooks(model), set(vars(model)), list(model.state_dict())) == before
+    assert not any("forward" in vars(block) for block in blocks(model))
     assert torch.equal(model(**inputs).logits, plain)
 
 
@@ -149,18 +152,59 @@ def test_the_contrast_vector_is_the_three_stream_procedure(model, tokenizer, tri
     with repe.contrast(model, tokenizer, triples, 0.7, [0, -2], recompute):
         assert_close(model(torch.tensor(sequences[:1])).logits[0], expected, **CLOSE)
         prompts = [plain for plain, _, _ in triples]
-        padded = repe.score_replies(model, tokenizer, prompts, [reply] * 3, share=False)
-    count = int(padded.tokens[0])
+        scores = repe.score_replies(model, tokenizer, prompts, [reply] * 3)
+    count = int(scores.tokens[0])
     wanted = expected[-count - 1 : -1].log_softmax(-1)[range(count), sequences[0][-count:]].sum()
-    assert_close(padded.log_probability[0], wanted, **CLOSE)
+    assert_close(scores.log_probability[0], wanted, **CLOSE)
 
 
-def test_the_contrast_vector_runs_one_token_a_step(model, tokenizer, triples, inputs):
-    lengths = []
-    blocks(model)[0].register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
-    with repe.contrast(model, tokenizer, triples):
+def test_a_step_of_generation_runs_each_block_once_on_one_token(model, tokenizer, triples, inputs):
+    shapes = []
+    for block in blocks(model):
+        block.mlp.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    with repe.contrast(model, tokenizer, triples, layers=[1]):
         step_logits(model, inputs)
-    assert lengths[2:] == [1] * 6
+    assert shapes[6:] == [(9, 1), (9, 1), (3, 1), (3, 1)] * 3  # past layer 1, only the plain stream
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("llama", {}), ("bloom", {}), ("gemma2", {"sliding_window": 3})]
+)
+def test_the_joint_pass_gives_what_separate_passes_do(
+    build, tokenizer, pairs, triples, inputs, kind, changes, recompute
+):
+    model = build(kind, **changes)
+    vector = repe.read_vector(model, tokenizer, pairs, [0, 2])
+    longest_plain = [(negative, plain, positive) for plain, positive, negative in triples]
+    ids = torch.tensor([encode(model, tokenizer, longest_plain[0])[0] + list(range(10, 17))])
+    with (
+        repe.steer(model, vector, start=[3, 9, 5]),
+        repe.contrast(model, tokenizer, triples, 1, [1, 2], recompute),
+    ):
+        assert_close(step_logits(model, inputs), step_logits(model, inputs, use_cache=False), **CLOSE)
+    with repe.contrast(model, tokenizer, longest_plain, 1, [1, 2], recompute), repe.steer(model, vector):
+        cache = model(ids[:, :-7]).past_key_values
+        later = [model(part, past_key_values=cache).logits for part in ids[:, -7:].split([1, 4, 2], 1)]
+        whole = model(ids)
+    assert_close(torch.cat(later, 1), whole.logits[:, -7:], **CLOSE)
+    for ours, expected in zip(cache.layers, whole.past_key_values.layers, strict=True):
+        assert_close((ours.keys, ours.values), (expected.keys, expected.values), **CLOSE)
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_shared_prefixes_change_nothing_under_the_contrast(build, tokenizer, triples, kind, recompute):
+    model, replies = build(kind), [" It was a long day", " It was", " It is late", " It", ""]
+    asked = ([plain for plain, _, _ in triples for _ in replies], replies * len(triples))
+    with repe.contrast(model, tokenizer, triples, 1, [1, 2], recompute):
+        rows = repe.score_replies(model, tokenizer, *asked, layers=[2, 3], share=False)
+        for batch_tokens in (40, 400):
+            tree = repe.score_replies(model, tokenizer, *asked, [2, 3], batch_tokens)
+            assert_close(tree.activations, rows.activations, **CLOSE)
+        assert_close(
+            repe.score_replies(model, tokenizer, *asked).log_probability, rows.log_probability, **CLOSE
+        )
 
 
 def test_the_contrast_vector_refuses_what_it_cannot_follow(model, tokenizer, triples):
@@ -168,11 +212,14 @@ def test_the_contrast_vector_refuses_what_it_cannot_follow(model, tokenizer, tri
     with repe.contrast(model, tokenizer, triples):
         with pytest.raises(ValueError, match="does not begin with"):
             repe.complete(model, tokenizer, ["Another prompt"])
-        with pytest.raises(ValueError, match="share=False"):
-            repe.collect(model, tokenizer, prompts)
+        with pytest.raises(ValueError, match="inputs_embeds"):
+            model(inputs_embeds=torch.zeros(1, 3, 32))
         with pytest.raises(ValueError, match="beam search"):
             repe.complete(model, tokenizer, prompts, 3, num_beams=2)
         assert len(repe.complete(model, tokenizer, prompts, 3, num_beams=2, use_cache=False)) == 1
+    nested = [(f"Go{more}.", f"Go on{more}.", f"Go off{more}.") for more in ("", ". Now")]
+    with pytest.raises(ValueError, match="share=False"), repe.contrast(model, tokenizer, nested):
+        repe.collect(model, tokenizer, ["Go.", "Go. Now."])
     with (
         pytest.raises(ValueError, match="must end alike"),
         repe.contrast(model, tokenizer, [("a", "b", "c")]),
