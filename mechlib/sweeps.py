@@ -1,10 +1,12 @@
 """Many runs at once: on this machine's cores through joblib, or on a `dask.distributed` cluster."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import joblib
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 
 from mechlib.configs import key
 from mechlib.files import notify
@@ -22,8 +24,9 @@ def sweep(
     """The runs of `configs`, in order, computing only those that `store` lacks.
 
     `workers` processes share this machine's cores (by default one a core; one on a GPU). `scheduler` is a
-    dask scheduler's address, whose workers need mechlib but no shared disk. A run that raises comes back
-    with origin "failed" and the cause in `about["error"]`; it is not stored, so the next sweep tries again.
+    dask scheduler's address, whose workers need mechlib but no shared disk. A run that raises, or keeps
+    killing its worker, comes back with origin "failed" and the cause in `about["error"]`; it is not stored,
+    so the next sweep tries again.
     """
     configs = list(configs)
     distinct = {key(config): config for config in configs}
@@ -48,9 +51,33 @@ def _here(store: Store, todo: list[C], weights: bool, workers: int | None) -> It
     workers = min(
         len(todo), workers or (joblib.cpu_count(only_physical_cores=True) if store.device == "cpu" else 1)
     )
-    place = (store.retrain, store.device, store.cache, store.shipped)
-    parallel = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
-    return parallel(joblib.delayed(_attempt)(config, weights, *place, workers == 1) for config in todo)
+    place = {name: getattr(store, name) for name in ("retrain", "device", "cache", "shipped")}
+    attempt = partial(_attempt, weights=weights, show_progress=workers == 1, **place)
+    return map(attempt, todo) if workers == 1 else _in_workers(attempt, todo, workers)
+
+
+def _in_workers(attempt: Callable[[C], Run[C]], todo: list[C], workers: int) -> Iterator[Run[C]]:
+    """A killed worker takes the whole pool with it, and nothing says which run was to blame.
+
+    So the runs that were under way go on with half the workers, until one is killed while it runs alone.
+    """
+    left = {key(config): config for config in todo}
+    while left:
+        batch = list(left.values())[: 1 if workers == 1 else None]
+        # With one job, joblib would run it in this process.
+        parallel = joblib.Parallel(max(workers, 2), return_as="generator_unordered", batch_size=1)
+        try:
+            for run in parallel(map(joblib.delayed(attempt), batch)):
+                del left[key(run.config)]
+                yield run
+        except TerminatedWorkerError:
+            under_way = [left.pop(name) for name in list(left)[:workers]]
+            if workers == 1:
+                cause = "its worker was killed even when it ran alone; the usual cause is a lack of memory"
+                yield _failed(batch[0], TerminatedWorkerError(cause))
+            else:
+                notify(f"a worker was killed; the runs under way resume, {workers // 2} at a time")
+                yield from _in_workers(attempt, under_way, workers // 2)
 
 
 def _on_cluster(store: Store, todo: list[C], weights: bool, scheduler: str) -> Iterator[Run[C]]:

@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tiny import Square, computed, dask_worker, start, wait_until
+from tiny import Fatal, Square, computed, dask_worker, start, wait_until
 
 from mechlib.runs import Store
 from mechlib.sweeps import sweep
@@ -20,6 +20,15 @@ def test_runs_come_in_order_and_a_failure_is_a_row(tmp_path, capsys, workers):
     assert sorted(x for x, _ in computed(log)) == [-1, 2, 3, 5] and len(store.used) == 4
     sweep(store, configs, workers=workers)
     assert [x for x, _ in computed(log)[4:]] == [-1]
+
+
+def test_a_killed_worker_ends_no_sweep_and_a_run_that_keeps_killing_it_is_a_row(tmp_path, capsys):
+    store = Store(cache=tmp_path / "cache")
+    configs = [Fatal(x, str(tmp_path / "log"), deaths=n) for x, n in enumerate([1, 0, 0, 0, 99])]
+    runs = sweep(store, configs, workers=2)
+    assert [run.metrics.get("y") for run in runs] == [0, 1, 4, 9, None]
+    assert runs[4].origin == "failed" and "killed even when it ran alone" in runs[4].about["error"]
+    assert store.missing(configs) == configs[4:] and "a worker was killed" in capsys.readouterr().err
 
 
 def test_under_retrain_a_repeated_sweep_computes_nothing(tmp_path):

@@ -44,6 +44,19 @@ class Square:
 
 
 @dataclass(frozen=True)
+class Fatal(Square):
+    """Kills its process the first `deaths` times that it is computed."""
+
+    deaths: int = 0
+
+    def compute(self, job):
+        result = super().compute(job)
+        if [x for x, _ in computed(Path(self.log))].count(self.x) <= self.deaths:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+
+@dataclass(frozen=True)
 class Copying:
     """Trains a Transformer with dropout to copy random tokens, and saves a checkpoint at every step."""
 
