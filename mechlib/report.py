@@ -15,6 +15,7 @@ from mechlib.claims import Claims, table_html
 from mechlib.files import write_bytes
 from mechlib.progress import tell
 from mechlib.runs import Store
+from mechlib.text import NO_MATHS
 
 SMOKE = "The smoke preset only checks that every cell runs."
 
@@ -65,7 +66,7 @@ def runs_html(used: Mapping[str, Mapping[str, Any]]) -> str:
 
 def say(text: str) -> None:
     """Show a sentence built from measurements as a paragraph. Whatever it holds stays text."""
-    display({"text/html": f"<p>{escape(text)}</p>", "text/plain": text}, raw=True)
+    display({"text/html": f'<p class="{NO_MATHS}">{escape(text)}</p>', "text/plain": text}, raw=True)
     tell(text)
 
 

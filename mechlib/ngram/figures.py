@@ -1,6 +1,6 @@
-"""Curves over seeds with the epoch boundaries drawn in, the buckets' histogram, and tables."""
+"""Curves over seeds with the epoch boundaries drawn in, the buckets' histogram, passages, and tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,17 @@ import pandas as pd
 import plotly.express as px
 import plotly.graph_objects as go
 from IPython.display import HTML
+from numpy.typing import ArrayLike
+from plotly.subplots import make_subplots
 
 from mechlib import plots
-from mechlib.ngram.counts import BUCKETS
+from mechlib.ngram.counts import BUCKETS, Keys, bucket_of
+from mechlib.text import NO_MATHS, printable
 
 BUCKET_COLOURS = dict(zip(BUCKETS, px.colors.sample_colorscale("Viridis", len(BUCKETS)), strict=True))
 BUCKET_COLOURS["0"] = "#B2182B"  # a novel context is another kind of thing, not a rarer one
+LINE = 80  # characters of a passage
+WORST = 12  # nats: the loss that gets the darkest colour
 
 
 def seed_lines(
@@ -106,10 +111,72 @@ def histogram(buckets: pd.DataFrame, title: str) -> go.Figure:
     )
 
 
+def passage(tokens: Sequence[str], counts: Keys, losses: Mapping[str, ArrayLike], title: str) -> go.Figure:
+    """`tokens` as running text: coloured by their contexts' `counts`, and then by each of `losses`."""
+    words = [printable(token).replace("\n", "↵").strip() for token in tokens]
+    widths = [max(len(token), 1) + 0.5 for token in tokens]
+    starts, lines, x, line = [], [], 0.0, 0
+    for width in widths:
+        x, line = (0, line + 1) if x + width > LINE else (x, line)
+        starts.append(x)
+        lines.append(line)
+        x += width
+    colours = [
+        BUCKET_COLOURS[BUCKETS[b]] if r >= 0 else "#ECEEF1"
+        for r, b in zip(counts, bucket_of(counts), strict=True)
+    ]
+    heading = "Training count r of the token's context (red: never seen; purple to yellow: rare to common)"
+    panels = {heading: ({"color": colours}, [f"r = {r}" if r >= 0 else "no context yet" for r in counts])}
+    for name, given in losses.items():
+        nats = np.round(np.asarray(given, float), 2)
+        marker: dict[str, Any] = {"color": nats.tolist(), "coloraxis": "coloraxis"}
+        panels[f"Loss {name}: mean {nats.mean():.2f}"] = (marker, [f"{n} nats" for n in nats])
+    figure = make_subplots(len(panels), subplot_titles=list(panels), vertical_spacing=0.45 / (line + 2))
+    layout = {
+        "base": starts,
+        "x": widths,
+        "y": lines,
+        "orientation": "h",
+        "text": list(map(plots.text, words)),
+    }
+    for row, (marker, notes) in enumerate(panels.values(), 1):
+        figure.add_bar(**layout, marker=marker | {"line_color": "white"}, hovertext=notes, row=row, col=1)
+    inside = {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0, "constraintext": "none"}
+    figure.update_traces(
+        **inside,
+        textfont={"family": "monospace", "size": 12},
+        hoverinfo="text",
+        width=0.9,
+        marker_line_width=1,
+    )
+    figure.update_xaxes(visible=False, range=(0, LINE)).update_yaxes(visible=False, autorange="reversed")
+    scale = {
+        "colorscale": "Greys",
+        "cmin": 0,
+        "cmax": WORST,
+        "colorbar": {"title": "nats", "len": 0.65, "y": 0.3},
+    }
+    return figure.update_annotations(x=0, xanchor="left", font_size=13).update_layout(
+        title=title,
+        coloraxis=scale,
+        barmode="overlay",
+        showlegend=False,
+        height=90 + len(panels) * (60 + 26 * line),
+        margin={"l": 10, "b": 15},
+    )
+
+
 def table(frame: pd.DataFrame, index: bool = True) -> HTML:
     """`frame` to three decimals, with whole numbers grouped and blanks for what is undefined."""
     whole = frame.select_dtypes("number").columns[(frame.select_dtypes("number") % 1 == 0).all()]
     formats = dict.fromkeys(whole, "{:,.0f}".format)
     return HTML(
-        frame.to_html(index=index, na_rep="", float_format="{:.3f}".format, formatters=formats, border=0)
+        frame.to_html(
+            index=index,
+            na_rep="",
+            float_format="{:.3f}".format,
+            formatters=formats,
+            border=0,
+            classes=NO_MATHS,
+        )
     )

@@ -1,6 +1,7 @@
 """The layer × token scan: a vector's score at every token of a text."""
 
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 
 import torch
@@ -11,6 +12,7 @@ from mechlib.repe.activations import gather
 from mechlib.repe.models import Model, Tokenizer
 from mechlib.repe.prompts import encode, shared_start
 from mechlib.repe.vectors import Vector
+from mechlib.text import NO_MATHS, pieces
 
 
 @dataclass(frozen=True)
@@ -36,18 +38,8 @@ def scan(
     if first == len(tokens):
         raise ValueError("the text to scan is empty")
     activations = gather(model, [tokens], [range(first, len(tokens))], vector.layers, share=share)
-    return Scan(_pieces(tokenizer, tokens, first), vector.layers, vector.score(activations))
-
-
-def _pieces(tokenizer: Tokenizer, tokens: list[int], first: int) -> list[str]:
-    """The text that each token adds. A character of several tokens goes to the last of them."""
-
-    def decoded(start: int, end: int) -> str:
-        return tokenizer.decode(tokens[start:end], clean_up_tokenization_spaces=False).rstrip("\ufffd")
-
-    context = 8  # tokens: enough for any one character, and for the space that a first token would lose
-    spans = [(max(0, i - context), i) for i in range(first, len(tokens))]
-    return [decoded(start, i + 1)[len(decoded(start, i)) :] for start, i in spans]
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    return Scan(pieces(decode, tokens, first), vector.layers, vector.score(activations))
 
 
 def coloured(tokens: list[str], scores: Float[Tensor, " token"], limit: float = 1.5) -> str:
@@ -56,5 +48,4 @@ def coloured(tokens: list[str], scores: Float[Tensor, " token"], limit: float = 
     for token, score in zip(tokens, scores.tolist(), strict=True):
         colour = f"rgba({'0,114,178' if score > 0 else '213,94,0'},{0.6 * min(abs(score) / limit, 1):.2f})"
         spans.append(f'<span style="background:{colour}" title="{score:+.2f}">{escape(token)}</span>')
-    classes = "tex2jax_ignore mathjax_ignore"
-    return f'<div class="{classes}" style="white-space:pre-wrap;line-height:1.8">{"".join(spans)}</div>'
+    return f'<div class="{NO_MATHS}" style="white-space:pre-wrap;line-height:1.8">{"".join(spans)}</div>'

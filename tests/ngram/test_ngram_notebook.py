@@ -43,7 +43,8 @@ def test_a_users_corpus_gets_the_core_verdicts_and_no_more_training(corpus, tmp_
     result = execute("03_ngram_gap", tmp_path, {"corpus": corpus} | sizes)
     assert [claim["verdict"] == "untested" for claim in result["claims"]] == [False] * 4 + [True] * 6
     assert "raise test_rows" in result["claims"][4]["reason"]
-    assert len(json.loads((tmp_path / "runs/03_ngram_gap.json").read_text())) == 5 * 3 + 1
+    used = json.loads((tmp_path / "runs/03_ngram_gap.json").read_text())
+    assert sum(key.startswith("ngram/") for key in used) == 5 * 3 + 1
 
 
 def test_a_small_corpus_is_refused_before_training(corpus, tmp_path):
