@@ -6,6 +6,7 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,20 +40,23 @@ def read_table(path: str | Path) -> Group:
         raise ValueError(
             f"{path.name} is too large: the limits are {MAX_ORDER:,} elements and {MAX_BYTES // 10**6} MB"
         )
+    rows: dict[int, list[str]] = {}
     try:
-        layout = _find_layout(_read_cells(path.read_text(encoding="utf-8-sig")))
+        rows = _read_rows(path.read_text(encoding="utf-8-sig"))
+        layout = _find_layout(_rectangle(rows))
     except UnicodeDecodeError:
         raise ValueError(f"{path.name} is not UTF-8 text: save the table as 'CSV UTF-8'") from None
     except (ValueError, csv.Error) as error:
-        raise ValueError(f"{path.name}: {error}") from None
+        raise ValueError(f"{path.name}: {error}{_stray_column(rows)}") from None
     try:
         return _build(path.stem, layout)
     except ValueError as error:
-        raise ValueError(f"{error} ({path.name} was read as a table {layout.reading})") from None
+        reading = f"{path.name} was read as a table {layout.reading}"
+        raise ValueError(f"{error} ({reading}){_stray_column(rows)}") from None
 
 
-def _read_cells(text: str) -> Cells:
-    """The rows without titles or empty margins. All are equally long, but the first may be one short."""
+def _read_rows(text: str) -> dict[int, list[str]]:
+    """The rows by line number, without titles or empty margins."""
     lines = text.split("\n")
     if (longest := max(map(len, lines))) > MAX_BYTES // MAX_ORDER:
         raise ValueError(f"the table is too large: a line of {longest:,} characters is past the limit")
@@ -68,17 +72,43 @@ def _read_cells(text: str) -> Cells:
     common = {cell.casefold() for cell, count in counts.items() if count > 1}
     while len(numbered) > 2 and _is_title(numbered[0][1], common):
         del numbered[0]
-    width = statistics.mode(len(row) for _, row in reversed(numbered))
-    for i, (number, row) in enumerate(numbered):
+    return dict(numbered)
+
+
+def _rectangle(rows: dict[int, list[str]]) -> Cells:
+    """The rows, if all are equally long. The first may be one short."""
+    width = statistics.mode(map(len, reversed(rows.values())))
+    for i, (number, row) in enumerate(rows.items()):
         if "" in row:
             raise ValueError(f"line {number} has an empty cell after {row[row.index('') - 1]!r}")
         if len(row) != width and (i, len(row)) != (0, width - 1):
             raise ValueError(f"line {number} has {len(row)} cells, where other rows have {width}")
-    if width < 2 or len(numbered) < 2:
+    if width < 2 or len(rows) < 2:
         raise ValueError(
             "a table needs at least 2 rows of 2 cells, separated by commas, semicolons, tabs or spaces"
         )
-    return [row for _, row in numbered]
+    return list(rows.values())
+
+
+def _stray_column(rows: dict[int, list[str]]) -> str:
+    """For a refused table whose rows each hold every element: a sentence on a column out of place."""
+    first, *body = list(rows.values()) or [[]]
+    columns = [column[1:] for column in zip_longest(first, *body, fillvalue="")]
+    counts = Counter(cell for column in columns for cell in set(column) if cell)
+    elements = {cell for cell, count in counts.items() if 2 * count >= len(columns)}
+    if len(elements) < 3 or not all(elements <= set(row) for row in body):
+        return ""
+    if odd := [j for j, column in enumerate(columns) if 2 * len(elements & set(column)) <= len(elements)]:
+        strays = (cell for row in (*body, first[1:]) for cell in row if cell not in elements)
+        remark = next(filter(None, chain(strays, columns[odd[0]])), "")
+        held = f"remarks, such as {remark!r:.40}" if remark else "nothing"
+        return f". A column seems to hold {held}: delete it"
+    places: dict[tuple[str, ...], int] = {}
+    for j, column in enumerate(columns):  # the labels repeat the identity's column
+        i = places.setdefault(column, j)
+        if i < j and (j > 1 or not elements.issuperset(first[1:2])):
+            return f". If column {j + 1}{f' or {i + 1}' * (i > 0)} holds the rows' labels, make it the first"
+    return ""
 
 
 def _split(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:

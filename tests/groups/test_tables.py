@@ -158,6 +158,33 @@ def test_refusals_name_the_file_and_the_cause(read, text, message):
         read(text)
 
 
+def lines(rows):
+    return "\n".join(map(",".join, rows))
+
+
+@pytest.mark.parametrize(("corner", "place"), [("*", 2), ("*", 7), ("", 2), ("", 4), ("", 7), (None, 7)])
+def test_a_label_column_that_is_not_first_is_named(read, corner, place):
+    rows = [line.split(",") for line in S3.replace("*", corner or "").split()[corner is None :]]
+    with pytest.raises(ValueError, match=f"If column {place} holds the rows' labels, make it the first"):
+        read(lines([*row[1:place], row[0], *row[place:]] for row in rows))
+
+
+@pytest.mark.parametrize("corner", ["*", ""])
+@pytest.mark.parametrize("place", [0, 1, 7])
+@pytest.mark.parametrize("remarks", ["n|ok|ok|ok|ok|ok|ok", "order|1|3|3|2|2|2", "notes|||ok|||", "|||ok|||"])
+def test_a_column_of_remarks_is_named(read, corner, place, remarks):
+    rows = zip((line.split(",") for line in S3.replace("*", corner).split()), remarks.split("|"), strict=True)
+    with pytest.raises(ValueError, match="A column seems to hold remarks, such as '(ok|1)': delete it"):
+        read(lines([*row[:place], remark, *row[place:]] for row, remark in rows))
+
+
+def test_a_table_that_is_no_group_is_not_blamed_on_a_column(read):
+    products = [["*", *"01234"], *([str(a), *(str(a * b % 5) for b in range(5))] for a in range(5))]
+    for text in (lines(products), S3.replace("x,x,z,y", "x,x,y,z"), S3.replace("y,y,x", "y,w,x")):
+        with pytest.raises(ValueError, match=r"label column\)$"):
+            read(text)
+
+
 @pytest.mark.parametrize(
     "text", ["0,1\n" * 5000, ("0," * 1300 + "\n") * 3, "0," * 100_000], ids=["tall", "wide", "one line"]
 )
