@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def read_documents(path: Path) -> list[str]:
             raise ValueError(f"{path} holds no file that ends in {', '.join(SUFFIXES)}")
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise ValueError(f"{path} holds {size:,} bytes, and the limit is {MAX_BYTES:,}; pass a part of it")
-    documents = [tidy for file in files for text in _texts(file) if (tidy := _tidy(text))]
+    documents = [normalize("NFC", tidy) for file in files for text in _texts(file) if (tidy := _tidy(text))]
     if not documents:
         raise ValueError(f"{path} holds no text")
     return documents

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from unicodedata import normalize
 
 from scipy.cluster.hierarchy import DisjointSet
 
@@ -155,8 +156,9 @@ def _stimuli(name: str, rows: dict[int, dict[str, Any]]) -> Stimuli:
         value = rows[number].get(column)
         if not isinstance(value, str) or not value.strip():
             raise ValueError(f"row {number} has no text under `{column}`")
-        lines.setdefault(value.strip(), number)
-        return value.strip()
+        value = normalize("NFC", value).replace("\xa0", " ").strip()  # what looks alike must tokenize alike
+        lines.setdefault(value, number)
+        return value
 
     if paired := layout == LAYOUTS[0]:
         pairs = {(text(number, "positive"), text(number, "negative")): number for number in rows}

@@ -13,13 +13,15 @@ from mechlib.ngram.text import BREAK, TooSmall, shrunk_to_fit, tokenize, train_t
 
 
 def test_a_folder_and_json_lines_are_one_corpus_however_saved(tmp_path):
-    texts = ["Один\nдва", "三四\u2028五", "six"]
+    texts = ["Один\nдва", "三四\u2028五", "café"]
     (tmp_path / "folder/.git").mkdir(parents=True)
     (tmp_path / "folder/.git/ignored.txt").write_text("hidden")
     (tmp_path / "folder/picture.png").write_bytes(b"\x89\xff")
     for name, text in zip(["a.txt", "b.TXT", "c.md", "empty.txt"], [*texts, ""], strict=True):
         (tmp_path / "folder" / name).write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
-    lines = [json.dumps({"id": 1, "Text": text}, ensure_ascii=False) for text in texts]
+    lines = [
+        json.dumps({"id": 1, "Text": text.replace("é", "e\u0301")}, ensure_ascii=False) for text in texts
+    ]
     (tmp_path / "lines.jsonl").write_text("\n\n".join(lines), encoding="utf-8-sig", newline="\r\n")
     folder, jsonl = load_corpus(tmp_path / "folder"), load_corpus(str(tmp_path / "lines.jsonl"))
     assert folder.documents() == jsonl.documents() == texts

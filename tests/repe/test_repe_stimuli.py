@@ -25,6 +25,7 @@ def read(tmp_path, content, name="s.csv"):
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";"),
+        CLEAN.replace("é ", "e\u0301\xa0"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
         "My statements\n\n" + CLEAN.replace("\n", "\n,\n\n").replace("statement,label", "Statement,LABEL"),
