@@ -43,7 +43,7 @@ FORMATION_SITES = ("MLP 1 input", "MLP 1 output", "final")
 MATURE = 0.995  # test accuracy
 DOMINANT = 0.75  # of the code, less the sign-like sectors, in one family
 READABLE, UNREADABLE = 0.75, 0.25  # a product probe's accuracy
-SOURCE_SECTORS = {"[4,1]": "ψ", "[2,1,1,1]": "φ", "[3,2]": "χ"}
+LETTERS = {"ψ": "[4,1]", "φ": "[2,1,1,1]", "χ": "[3,2]"}  # the source's names for three sectors of S5
 
 
 def formation_point(model: nn.Module, task: Task) -> dict[str, Any]:
@@ -146,8 +146,7 @@ class Circuit:
         return self.sector != "immature"
 
     def __str__(self) -> str:
-        letter = SOURCE_SECTORS.get(self.sector)
-        sector = f"{letter} {self.sector}" if letter else self.sector
+        sector = {name: f"{letter} {name}" for letter, name in LETTERS.items()}.get(self.sector, self.sector)
         return f"{sector} · {self.site}" if self.mature else "immature"
 
 
