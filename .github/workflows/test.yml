@@ -19,3 +19,5 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: make test
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # or torch brings gigabytes of CUDA
