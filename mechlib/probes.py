@@ -54,7 +54,7 @@ def fit_probe(
 
     def loss_at(_step: int) -> Tensor:
         rows = torch.randint(len(x), (batch,)).to(x.device) if batch < len(x) else slice(None)
-        return F.cross_entropy(probe(x[rows]).flatten(0, -2), y[rows].long().flatten())
+        return F.cross_entropy(probe(x[rows]).movedim(-1, 1), y[rows].long())  # faster off the last axis
 
     optimizer = torch.optim.AdamW(probe.parameters(), lr=rate, weight_decay=decay, fused=True)
     with torch.enable_grad():

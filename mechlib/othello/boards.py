@@ -69,6 +69,14 @@ def never_flipped(games: Games) -> Scores:
     return score_boards(positions, positions.turned(positions.flipped).labels("black"), "black")
 
 
+def never_flipped_play(games: Games) -> Rate:
+    """Illegal moves by a player who picks at random among those legal on the never-flipped board."""
+    positions = games.positions()
+    guesses = positions.turned(positions.flipped).with_legal_moves().legal
+    right = np.bitwise_count(guesses & positions.legal) / np.maximum(np.bitwise_count(guesses), 1)
+    return Rate(positions, 1 - right)
+
+
 def always_empty(games: Games) -> Scores:
     """The constant guess."""
     positions = games.positions()

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from mechlib.configs import Result
-from mechlib.othello.engine import CENTRE, Bits, legal_moves
+from mechlib.othello.engine import CENTRE, Bits
 from mechlib.othello.games import Games, Positions
 from mechlib.othello.reachability import decide
 from mechlib.othello.sources import Part, Synthetic
@@ -52,14 +52,20 @@ def changed(before: Positions, discs: Bits, change: Change = "flip") -> Position
     after = before.turned(discs)
     if change == "erase":
         after = replace(before, mine=before.mine & ~discs, yours=before.yours & ~discs)
-    mover = np.where(before.passed, after.yours, after.mine)
-    return replace(after, legal=legal_moves(mover, mover ^ (after.mine | after.yours), before.board.inside))
+    return after.with_legal_moves()
 
 
 def make_cases(games: Games, squares: NDArray[np.intp], change: Change = "flip") -> Cases:
     """The cases that change `squares` at the end of `games`."""
     before = last_positions(games)
     return Cases(games, squares, before, changed(before, games.board.square_bits[squares], change))
+
+
+def other_discs(cases: Cases, seed: int = 0) -> Cases:
+    """The control that flips, in each case, a random disc other than the case's own."""
+    discs = cases.before.board.by_square(cases.before.mine | cases.before.yours)
+    discs[np.arange(len(cases)), cases.squares] = False
+    return make_cases(cases.games, (discs * np.random.default_rng(seed).uniform(1, 2, discs.shape)).argmax(1))
 
 
 def _candidates(

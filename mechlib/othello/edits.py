@@ -117,6 +117,10 @@ class VectorEdit(Edit):
 Changes = dict[int, Callable[[Last], Last]]
 
 
+def _changes(edit: Edit, cases: Cases) -> Changes:
+    return {probe.layer: partial(edit.apply, probe, cases) for probe in edit.probes}
+
+
 class _Cached:
     """Reruns only the last position, against the earlier ones' keys and values. Games come shortest first."""
 
@@ -190,9 +194,22 @@ def edited_logits(model: nn.Module, cases: Cases, edits: Sequence[Edit]) -> Floa
     with measuring(model):
         for rows, run in _chunks(model, cases):
             for i, edit in enumerate(edits):
-                changes: Changes = {p.layer: partial(edit.apply, p, cases[rows]) for p in edit.probes}
-                logits[i, rows] = run(changes).cpu()
+                logits[i, rows] = run(_changes(edit, cases[rows])).cpu()
     return logits
+
+
+def edited_stream(model: nn.Module, cases: Cases, edit: Edit, layer: int) -> tuple[Last, Logits]:
+    """The last position's stream as it leaves `layer` under `edit`, and the next move's logits."""
+    changes, seen = _changes(edit, cases), []
+    change = changes.get(layer, torch.clone)
+
+    def keep(x: Last) -> Last:
+        seen.append(change(x))
+        return seen[0]
+
+    with measuring(model):
+        logits = _hooked(model, cases.games, changes | {layer: keep})
+    return seen[0], logits
 
 
 def top_n_errors(logits: Float[Tensor, "... case token"], legal: NDArray[np.bool_]) -> NDArray[np.intp]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from mechlib.othello.engine import BLACK_START, CENTRE, Bits, Board, Tables, board, nth_square
+from mechlib.othello.engine import BLACK_START, CENTRE, Bits, Board, Tables, board, legal_moves, nth_square
 
 Basis = Literal["mine", "black"]
 """How a disc is labelled: 1 is mine and 2 yours, or 1 is black and 2 white. 0 is an empty square."""
@@ -48,6 +48,11 @@ class Positions:
     def turned(self, discs: Bits) -> Self:
         """The same boards with `discs` turned over. `legal` is left as it was."""
         return replace(self, mine=self.mine ^ discs, yours=self.yours ^ discs)
+
+    def with_legal_moves(self) -> Self:
+        """`legal` worked out afresh, for the same player as before, even if that leaves none."""
+        mover = np.where(self.passed, self.yours, self.mine)
+        return replace(self, legal=legal_moves(mover, mover ^ (self.mine | self.yours), self.board.inside))
 
     def labels(self, basis: Basis) -> NDArray[np.uint8]:
         """[position, square] states in `basis`."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +11,11 @@ from jaxtyping import Float, Int
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from mechlib.othello.engine import board
+from mechlib.othello.engine import Tables, board
 from mechlib.othello.games import Games, Positions
 from mechlib.sites import recorded
 from mechlib.stats import wilson
+from mechlib.training import generator
 from mechlib.transformer import Shape
 
 CHUNK = 64  # games in one forward pass
@@ -105,6 +107,11 @@ class Rate:
         effective = max(1, round(self.n / max(spread, 1)))
         return wilson(p * effective, effective) if self.n else (np.nan, np.nan)
 
+    def summary(self) -> dict[str, Any]:
+        """The rate as JSON values."""
+        by_move = self.by_move.round(5).tolist()
+        return {"value": self.value, "interval": self.interval, "n": self.n, "by_move": by_move}
+
 
 def illegal_top_moves(positions: Positions, logits: Float[Tensor, "position token"]) -> Rate:
     """How often the likeliest token is not a move for the player whose turn it is. Padding is illegal."""
@@ -116,3 +123,20 @@ def illegal_rate(model: nn.Module, games: Games) -> Rate:
     """`illegal_top_moves` at every position of `games`."""
     positions, (logits,) = outputs(model, games)
     return illegal_top_moves(positions, logits)
+
+
+def self_play(model: nn.Module, count: int, size: int, moves: int, seed: int = 0) -> Games:
+    """Up to `count` unfinished games of `moves` moves, each drawn from `model`'s odds on the legal ones.
+
+    The first move, which no model predicts, is drawn evenly.
+    """
+    layout, tables, draws = board(size), Tables(count, size), generator(seed, "self-play")
+    games = Games(np.zeros((count, layout.longest), np.uint8), size, "self-play")
+    with measuring(model):
+        for made in range(moves):
+            legal = torch.from_numpy(layout.by_token(tables.legal))
+            logits = model(tokens(games, model))[:, -1].cpu() if made else torch.zeros(legal.shape)
+            noise = -torch.empty(legal.shape).exponential_(generator=draws).log()
+            games.moves[:, made] = (logits.nan_to_num() + noise).masked_fill(~legal, -torch.inf).argmax(-1)
+            tables.play(layout.token_bits[games.moves[:, made]])
+    return games[(games.lengths == moves) & (tables.legal != 0)]

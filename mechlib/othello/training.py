@@ -129,6 +129,12 @@ class Training:
     def shape(self) -> Shape:
         return othello_shape(self.source.size, self.layers, self.width, self.heads, self.mlp_ratio)
 
+    def core_seconds(self) -> float:
+        """Roughly how long one CPU core needs, in float32."""
+        shape = self.shape
+        weights = shape.layers * shape.width * (4 * shape.width + 2 * shape.mlp_width + 8 * shape.context)
+        return 6 * weights * self.steps * self.batch * shape.context / 48e9
+
     def untrained(self) -> Transformer:
         """The model as training finds it, in evaluation mode."""
         with seeded(self.seed, "othello model"):
