@@ -40,7 +40,7 @@ def boards(rows: Sequence[Sequence[Panel]], title: str, key: Mapping[str, str]) 
         "shade": {"symbol": "square", "size": 13, "color": GOLD},
         "dots": {"size": 6, "color": BLACK},
         "crosses": {"symbol": "x", "size": 11, "color": plots.RED},
-        "rings": {"symbol": "square-open", "size": 22, "color": plots.PURPLE, "line_width": 3},
+        "rings": {"symbol": "square-open", "size": 27, "color": plots.PURPLE, "line_width": 3},
     }
     for row, panels in enumerate(rows, start=1):
         for col, panel in enumerate(panels, start=1):
