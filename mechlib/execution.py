@@ -61,7 +61,11 @@ def execute(
     spec = KernelSpec(
         argv=make_ipkernel_cmd(extra_arguments=KERNEL_OPTIONS),
         language="python",
-        env={"PLOTLY_RENDERER": "plotly_mimetype", **(environment or {})},
+        env={
+            "PLOTLY_RENDERER": "plotly_mimetype",
+            "PYTHONWARNINGS": "ignore:resource_tracker",  # joblib's, as it tidies up after the kernel ends
+            **(environment or {}),
+        },
     )
 
     class ThisInterpreter(AsyncKernelManager):
