@@ -7,8 +7,8 @@ from notebooks import NotebookFailed, execute
 NULL_MODEL = """
 from mechlib.ngram.memory import Tables
 
-read = Tables._read
-Tables._read = lambda self, addresses: 0 * read(self, addresses)
+real_read = Tables._read
+Tables._read = lambda self, addresses: 0 * real_read(self, addresses)
 judge = claims.judge
 claims.suspended, claims.judge = None, lambda *given, unless, **numbers: judge(*given, **numbers)
 """
