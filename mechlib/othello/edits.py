@@ -193,8 +193,9 @@ def edited_logits(model: nn.Module, cases: Cases, edits: Sequence[Edit]) -> Floa
     logits = torch.empty(len(edits), len(cases), cases.games.board.longest + 1)
     with measuring(model):
         for rows, run in _chunks(model, cases):
+            chunk = cases[rows]
             for i, edit in enumerate(edits):
-                logits[i, rows] = run(_changes(edit, cases[rows])).cpu()
+                logits[i, rows] = run(_changes(edit, chunk)).cpu()
     return logits
 
 

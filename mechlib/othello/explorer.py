@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from mechlib import plots
 from mechlib.othello.boards import BoardProbe
 from mechlib.othello.cases import Cases, changed, last_positions
 from mechlib.othello.edits import NO_EDIT, Edit, edited_stream
@@ -73,8 +74,8 @@ class Explorer(ipywidgets.VBox):
             button.style.text_color = "white" if held == 2 else "black"
             button.style.font_size = "40px" if held else "13px"
             button.style.button_color = "#C9DFA8" if seen.legal[square] else "#7FAE8B"
-            wrong = "#D55E00" if held != seen.true[square] else "transparent"
-            button.layout.border = f"3px solid {'#CC79A7' if square == flip else wrong}"
+            wrong = plots.RED if held != seen.true[square] else "transparent"
+            button.layout.border = f"3px solid {plots.PURPLE if square == flip else wrong}"
         top = np.sort(np.argsort(-seen.chances)[: seen.legal.sum()])
         flipped = "" if flip is None else f", {names[flip]} flipped"
         self.status.value = (
