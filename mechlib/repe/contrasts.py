@@ -99,6 +99,7 @@ class _Streams:
         self.prompts = {tuple(plain): (instructed, tail) for (plain, *instructed), tail in prompts}
         self.lengths = sorted({len(plain) for plain in self.prompts}, reverse=True)
         self.ahead = self.joint = False  # whether the pass under way runs ahead, and has the plain stream
+        self.apart = False  # whether the prompts have passed `_check_apart`
         self.changes: dict[int, Tensor] = {}
         self.outputs: dict[int, Any] = {}  # the plain rows of each block's output in a joint pass
         self.cache: Any = None
@@ -163,6 +164,8 @@ class _Streams:
 
     def _check_apart(self) -> None:
         """In a prefix tree, a token that two prompts share could be steered for one of them only."""
+        if self.apart:
+            return
         plain = [(list(tokens), tail) for tokens, (_, tail) in self.prompts.items()]
         instructed = [(tokens, tail) for pair, tail in self.prompts.values() for tokens in pair]
         for prompts in (plain, instructed):
@@ -172,6 +175,7 @@ class _Streams:
                         "two prompts of the contrast still agree where its steering begins: "
                         "pass share=False to collect, scan or score_replies"
                     )
+        self.apart = True
 
     def _extend(self, inputs: dict[str, Any]) -> dict[str, Tensor]:
         ids, cache, past = inputs["input_ids"], inputs["past_key_values"], cached_length(inputs)

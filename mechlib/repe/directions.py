@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from scipy.cluster.vq import kmeans
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,15 +14,22 @@ from mechlib.training import derive_seed, generator
 Paired = Float[Tensor, "pair 2 layer width"]
 """The activations of each pair's positive text, then its negative one."""
 
+PROBE_C = 0.1  # the inverse of the probe's L2 penalty
+
 
 def differences(pairs: Paired) -> Float[Tensor, "pair layer width"]:
     return pairs[:, 0] - pairs[:, 1]
 
 
+def random_signs(count: int, *seed: object) -> Float[Tensor, "pair 1 1"]:
+    """−1 for a random half of the pairs: a difference times its sign is that of the pair in random order."""
+    swap = torch.randperm(count, generator=generator("swap", *seed)) < count // 2
+    return torch.where(swap, -1.0, 1.0)[:, None, None]
+
+
 def swapped(pairs: Paired, *seed: object) -> Paired:
     """The pairs, with a random half of them in the other order."""
-    swap = torch.randperm(len(pairs), generator=generator("swap", *seed)) < len(pairs) // 2
-    return torch.where(swap[:, None, None, None], pairs.flip(1), pairs)
+    return torch.where(random_signs(len(pairs), *seed)[..., None] < 0, pairs.flip(1), pairs)
 
 
 def _pca(pairs: Paired, seed: int) -> Tensor:
@@ -49,7 +56,7 @@ def _probe(pairs: Paired, _seed: int) -> Tensor:
 
     def weights(x: Tensor) -> Tensor:
         x = (x - x.mean(0)) / x.var(0).mean().sqrt().clamp(min=1e-12)
-        probe = LogisticRegression(C=0.1, max_iter=1000).fit(x.double().numpy(), [1, 0] * len(pairs))
+        probe = LogisticRegression(C=PROBE_C, max_iter=1000).fit(x.double().numpy(), [1, 0] * len(pairs))
         return torch.tensor(probe.coef_[0]).float()
 
     return torch.stack([weights(x) for x in pairs.flatten(0, 1).unbind(1)])
@@ -79,15 +86,19 @@ def fit_directions(pairs: Paired, method: str = "mean", seed: int = 0) -> Float[
 
 def oriented(directions: Float[Tensor, "layer width"], pairs: Paired) -> Float[Tensor, "layer width"]:
     """Each direction, signed to rank most pairs correctly; on an even vote, by the mean margin."""
-    gaps = margins(directions, pairs)
-    vote = gaps.sign().sum(0) + 0.5 * gaps.sum(0).sign()
-    return torch.where(vote[:, None] < 0, -directions, directions)
+    return directions * orientation(margins(directions, pairs))[:, None]
+
+
+def orientation(gaps: Float[Tensor, "pair layer"]) -> Float[Tensor, " layer"]:
+    return torch.where(gaps.sign().sum(0) + 0.5 * gaps.sum(0).sign() < 0, -1, 1).to(gaps)
+
+
+def along(
+    directions: Float[Tensor, "layer width"], x: Float[Tensor, "pair layer width"]
+) -> Float[Tensor, "pair layer"]:
+    """A few pairs at a time, so that the products stay in cache."""
+    return torch.cat([(part * directions).sum(-1) for part in x.split(16)])
 
 
 def margins(directions: Float[Tensor, "layer width"], pairs: Paired) -> Float[Tensor, "pair layer"]:
-    return (differences(pairs) * directions).sum(-1)
-
-
-def ranked(directions: Float[Tensor, "layer width"], pairs: Paired) -> Bool[Tensor, "pair layer"]:
-    """Whether the positive text scores higher than its partner. A tie is not correct."""
-    return margins(directions, pairs) > 0
+    return along(directions, differences(pairs))

@@ -1,17 +1,31 @@
 """Held-out reading: fit on one split, choose the layer on a second, report on the rest, beside controls."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from scipy.optimize import minimize
+from scipy.sparse import csr_matrix
+from scipy.special import expit, log_expit
 from torch import Tensor
+from torch.nn import functional as F
 
 from mechlib.repe.activations import collect
-from mechlib.repe.directions import METHODS, Paired, fit_directions, margins, oriented, ranked, swapped
+from mechlib.repe.directions import (
+    METHODS,
+    PROBE_C,
+    Paired,
+    along,
+    differences,
+    fit_directions,
+    margins,
+    orientation,
+    random_signs,
+)
 from mechlib.repe.models import Model, Tokenizer, config
 from mechlib.repe.prompts import chat
 from mechlib.repe.stimuli import Splits
@@ -21,6 +35,7 @@ from mechlib.training import generator
 
 CONTROLS = ("shuffled labels", "random direction", "bag of words")
 DRAWS = 20
+UNUSED = "_" * 40  # a word, so that texts without any still have a column to count in
 
 
 def spaced_layers(model: Model, count: int = 16) -> list[int]:
@@ -46,7 +61,7 @@ def task_activations(
 
 @dataclass(frozen=True)
 class HeldOut:
-    """`correct[split]` says which pairs each layer ranks rightly; `best` indexes the chosen layer."""
+    """`correct[split]` marks the pairs each layer ranks rightly, not ties. `best` is the chosen column."""
 
     directions: Float[Tensor, "layer width"]
     best: int
@@ -58,43 +73,64 @@ class HeldOut:
 
 def held_out(pairs: Mapping[str, Paired], method: str = "mean", seed: int = 0) -> HeldOut:
     """Directions from the "fit" pairs, and the layer that is best on the "choose" pairs."""
-    return _with_best_layer(fit_directions(pairs["fit"], method, seed), pairs)
+    directions = fit_directions(pairs["fit"], method, seed)
+    return _with_best_layer(directions, {name: margins(directions, part) for name, part in pairs.items()})
 
 
-def _with_best_layer(directions: Tensor, pairs: Mapping[str, Paired]) -> HeldOut:
-    gaps = margins(directions, pairs["choose"])
-    steadiness = gaps.mean(0) / gaps.square().mean(0).sqrt().clamp(min=1e-12)  # within ±1, to break ties
-    best = int(((gaps > 0).sum(0) + 0.4 * steadiness).argmax())
-    return HeldOut(directions, best, {name: ranked(directions, part) for name, part in pairs.items()})
+def _with_best_layer(directions: Tensor, gaps: Mapping[str, Float[Tensor, "pair layer"]]) -> HeldOut:
+    choose = gaps["choose"]
+    steadiness = choose.mean(0) / choose.square().mean(0).sqrt().clamp(min=1e-12)  # within ±1, to break ties
+    best = int(((choose > 0).sum(0) + 0.4 * steadiness).argmax())
+    return HeldOut(directions, best, {name: part > 0 for name, part in gaps.items()})
 
 
 def controls(pairs: Mapping[str, Paired], splits: Splits, seed: int = 0) -> dict[str, dict[str, float]]:
     """Accuracy by control and split. The random controls are means over draws, each choosing its layer."""
-    shuffled, blind = [], []
+    apart = {name: differences(part) for name, part in pairs.items()}
+    relabelled, shuffled, blind = torch.empty_like(apart["fit"]), [], []
     for draw in range(DRAWS):
-        relabelled = {name: swapped(pairs[name], seed, draw, name) for name in ("fit", "choose")}
-        shuffled.append(held_out({**pairs, **relabelled}))
-        noise = torch.randn(pairs["fit"].shape[2:], generator=generator(seed, "direction", draw))
-        blind.append(_with_best_layer(oriented(noise, pairs["fit"]), pairs))
+        signs = {name: random_signs(len(apart[name]), seed, draw, name) for name in ("fit", "choose")}
+        mean = F.normalize(torch.mul(apart["fit"], signs["fit"], out=relabelled).mean(0), dim=-1)
+        gaps = {name: along(mean, part) for name, part in apart.items()}
+        shuffled.append(_with_best_layer(mean, gaps | {n: gaps[n] * signs[n][..., 0] for n in signs}))
+        noise = torch.randn(mean.shape, generator=generator(seed, "direction", draw))
+        gaps = {name: along(noise, part) for name, part in apart.items()}
+        sign = orientation(gaps["fit"])
+        blind.append(_with_best_layer(noise * sign[:, None], {name: gaps[name] * sign for name in gaps}))
     means = [{name: sum(r.accuracy(name) for r in rs) / DRAWS for name in pairs} for rs in (shuffled, blind)]
-    return dict(zip(CONTROLS, [*means, bag_of_words(splits, seed)], strict=True))
+    return dict(zip(CONTROLS, [*means, bag_of_words(splits)], strict=True))
 
 
-def bag_of_words(splits: Splits, seed: int = 0) -> dict[str, float]:
+def bag_of_words(splits: Splits) -> dict[str, float]:
     """A probe's accuracy from word counts alone. Here a tie counts half, so as not to weaken the control."""
-    words = {name: [re.findall(r"\w+", t.lower()) for t in flattened(part)] for name, part in splits.items()}
-    known = {word: i for i, word in enumerate(sorted({word for text in words["fit"] for word in text}))}
+    from sklearn.feature_extraction.text import CountVectorizer
 
-    def counts(name: str) -> Paired:
-        rows = [
-            torch.tensor([known[w] for w in text if w in known], dtype=torch.long) for text in words[name]
-        ]
-        bags = torch.stack([row.bincount(minlength=len(known) + 1) for row in rows])
-        return bags.float().unflatten(0, (-1, 2))[:, :, None]
+    counter = CountVectorizer(token_pattern=r"\w+").fit([*flattened(splits["fit"]), UNUSED])
+    counts = {name: counter.transform(flattened(part)).astype(float) for name, part in splits.items()}
+    direction = _sparse_probe(counts["fit"])
+    gaps = {name: torch.tensor((x[::2] - x[1::2]) @ direction).float() for name, x in counts.items()}
+    return {name: float(gap.round(decimals=6).sign().mean() + 1) / 2 for name, gap in gaps.items()}
 
-    direction = fit_directions(counts("fit"), "probe", seed)
-    signs = {name: margins(direction, counts(name)).round(decimals=6).sign() for name in splits}
-    return {name: float(sign.mean() + 1) / 2 for name, sign in signs.items()}
+
+def _sparse_probe(x: csr_matrix) -> Float[np.ndarray, " word"]:
+    """The method "probe", step for step, on rows that are positive and negative in turn.
+
+    scikit-learn would need them centred, which takes texts × words of memory. Here the loss centres them.
+    """
+    n, mean = x.shape[0], np.ravel(x.mean(0))
+    scale = max(np.sqrt((np.ravel(x.power(2).mean(0)) - mean**2).mean().clip(0) * n / (n - 1)), 1e-12)
+    labels, decay = np.resize([1, -1], n), 1 / (PROBE_C * n)
+
+    def loss(both: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, bias = both[:-1], both[-1]
+        right = labels * ((x @ weights - mean @ weights) / scale + bias)
+        slope = -labels * expit(-right) / n
+        gradient = (slope @ x - slope.sum() * mean) / scale + decay * weights
+        return decay / 2 * weights @ weights - log_expit(right).mean(), np.append(gradient, slope.sum())
+
+    stops = {"maxiter": 1000, "maxls": 50, "gtol": 1e-4, "ftol": 64 * np.finfo(float).eps}
+    weights = minimize(loss, np.zeros(len(mean) + 1), method="L-BFGS-B", jac=True, options=stops).x[:-1]
+    return weights / max(float(np.linalg.norm(weights)), 1e-12)
 
 
 def accuracy_rows(

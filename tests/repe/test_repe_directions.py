@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from mechlib import repe
 from mechlib.repe import tasks
-from mechlib.repe.directions import METHODS, differences, fit_directions, ranked, swapped
+from mechlib.repe.directions import METHODS, differences, fit_directions, margins, oriented, swapped
 from mechlib.repe.models import hooked, watching
-from mechlib.repe.reading import bag_of_words, controls, held_out
+from mechlib.repe.reading import DRAWS, bag_of_words, controls, held_out
 from mechlib.repe.vectors import flattened
 from mechlib.training import generator
 
@@ -54,7 +54,8 @@ def test_pca_is_the_first_component_of_centred_differences_in_random_order(count
 
 
 def test_a_tie_is_not_correct():
-    assert not ranked(PLANTED.expand(3, -1), torch.ones(5, 2, 3, 24)).any()
+    tied = {"fit": planted(10), "choose": planted(10), "test": torch.ones(5, 2, 3, 24)}
+    assert not held_out(tied).correct["test"].any()
 
 
 def test_the_test_split_chooses_nothing():
@@ -71,6 +72,32 @@ def test_shuffled_labels_are_at_chance_and_a_bag_of_words_sees_a_giveaway():
     assert found["random direction"]["test"] < held_out(splits).accuracy() - 0.2
     assert found["bag of words"]["test"] == 1.0
     assert bag_of_words(words | {"test": [("fine day", "poor day")]})["test"] == 0.5
+
+
+def test_the_random_controls_are_those_of_the_plain_way():
+    splits = {name: planted(41, 2.0, name) for name in ("fit", "choose", "test")}
+    shuffled, blind = [], []
+    for draw in range(DRAWS):
+        relabelled = {name: swapped(splits[name], 3, draw, name) for name in ("fit", "choose")}
+        shuffled.append(held_out(splits | relabelled).accuracy())
+        noise = oriented(torch.randn(3, 24, generator=generator(3, "direction", draw)), splits["fit"])
+        blind.append((margins(noise, splits["choose"]) > 0).double().mean(0).max().item())
+    found = controls(splits, {"fit": [("!", "?")]}, seed=3)
+    assert found["shuffled labels"]["test"] == pytest.approx(np.mean(shuffled))
+    assert found["random direction"]["choose"] == pytest.approx(np.mean(blind))
+    assert found["bag of words"] == {"fit": 0.5}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_bag_of_words_is_the_probe_on_dense_counts(seed):
+    words = np.random.default_rng(seed).zipf(1.3, (2, 300, 2, 5)) % 200
+    splits = {
+        name: [tuple(" ".join(map(str, text)) for text in pair) for pair in part]
+        for name, part in zip(("fit", "test"), words, strict=True)
+    }
+    counts = F.one_hot(torch.tensor(words)).sum(-2, keepdim=True)[..., np.unique(words[0])].float()
+    signs = margins(fit_directions(counts[0], "probe"), counts[1]).sign()
+    assert bag_of_words(splits)["test"] == pytest.approx(float(signs.mean() + 1) / 2)
 
 
 @pytest.mark.parametrize("make", [tasks.truth, tasks.honesty, tasks.emotions])
