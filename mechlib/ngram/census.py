@@ -60,7 +60,8 @@ def copied_share(train: Keys, other: Keys) -> float:
     """The share of `other`'s stretches of `OVERLAP` tokens that also occur in `train`."""
     mixer = np.random.RandomState(0).randint(2**62, size=min(OVERLAP, train.shape[1]), dtype=np.int64)
     windows = (np.lib.stride_tricks.sliding_window_view(rows, len(mixer), axis=1) for rows in (other, train))
-    return float(np.isin(*(np.einsum("rpw,w->rp", stretch, mixer) for stretch in windows)).mean())
+    wanted, known = (np.sort(np.einsum("rpw,w->rp", stretch, mixer), axis=None) for stretch in windows)
+    return float((known.take(np.searchsorted(known, wanted), mode="clip") == wanted).mean())
 
 
 @dataclass(frozen=True)

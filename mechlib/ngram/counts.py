@@ -10,6 +10,7 @@ Keys = Int[np.ndarray, "..."]
 Tokens = Int[np.ndarray, "row token"]
 
 NONE = -1  # the key, and the count, of a position too near the start of its row to have a context
+BLOCK = 2**18  # keys looked up at once
 EDGES = (0, 1, 2, 3, 4, 5, 6, 11, 21, 51, 101, 201, 501, 1001, 5001)  # each bucket's lowest count
 BUCKETS = (
     *"012345",
@@ -69,12 +70,19 @@ class Counts:
         """Each key's place in `self.keys`, or −1."""
         if not len(self.keys):
             return np.full(keys.shape, -1)
-        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        return np.where(self.keys[places] == keys, places, -1)
+        flat, found = keys.ravel(), np.empty(keys.size, np.intp)
+        for start in range(0, len(flat), BLOCK):
+            order = start + np.argsort(flat[start : start + BLOCK])  # ascending searches stay in cache
+            wanted = flat[order]
+            places = np.searchsorted(self.keys, wanted).clip(max=len(self.keys) - 1)
+            found[order] = np.where(self.keys[places] == wanted, places, -1)
+        return found.reshape(keys.shape)
 
     def __getitem__(self, keys: Keys) -> Keys:
         """Each key's count: 0 for one never seen, and `NONE` for `NONE`."""
-        return np.where(keys == NONE, NONE, np.append(self.counts, 0)[self.find(keys)])
+        places = self.find(keys)
+        counts = np.where(places < 0, 0, self.counts[places] if len(self.counts) else 0)
+        return np.where(keys == NONE, NONE, counts)
 
     def ledger(self) -> dict[str, int]:
         """The sizes, and the percentiles of the count over distinct keys."""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from mechlib.ngram.census import Census, copied_share, counted, tally
-from mechlib.ngram.counts import BUCKETS, NONE, Counts, bucket_of, context_keys, ngram_keys
+from mechlib.ngram.counts import BLOCK, BUCKETS, NONE, Counts, bucket_of, context_keys, ngram_keys
 from mechlib.ngram.kneser_ney import KneserNey, best_weight, mixed
 from mechlib.training import Job
 
@@ -27,6 +27,12 @@ def test_counts_match_a_counter(train, other, n):
         for row in other.tolist()
     ]
     assert counts[context_keys(other, n, 5)].tolist() == expected
+
+
+def test_a_look_up_of_several_blocks_keeps_its_order():
+    keys = np.random.default_rng(0).integers(50, size=(3, BLOCK - 1))
+    counts = Counts(np.arange(0, 50, 2), np.arange(1, 26))
+    assert (counts[keys] == np.where(keys % 2, 0, keys // 2 + 1)).all()
 
 
 def test_no_ngram_crosses_a_row():
