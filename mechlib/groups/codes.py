@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from jaxtyping import Float
@@ -65,18 +66,24 @@ class Additive:
     @classmethod
     def fit(cls, x: Activations, pairs: Pairs) -> "Additive":
         n, mean = pairs.order, x.mean(0)
-        slots = torch.stack([pairs.a, n + pairs.b])
-        gram = (
-            (slots[:, None] * 2 * n + slots).flatten().bincount(minlength=4 * n * n).view(2 * n, -1).double()
-        )
-        gram.diagonal().add_(1e-3)  # a constant can move between the two sides
+        slots, factors = _design(pairs)
         sums = (
             x.new_zeros(2 * n, x.shape[1]).index_add_(0, slots[0], x - mean).index_add_(0, slots[1], x - mean)
         )
-        return cls(mean, *torch.linalg.solve(gram, sums.double()).to(x.dtype).split(n))
+        return cls(mean, *torch.linalg.lu_solve(*factors, sums.double()).to(x.dtype).split(n))
 
     def __call__(self, pairs: Pairs) -> Activations:
         return self.mean + self.left[pairs.a] + self.right[pairs.b]
+
+
+@lru_cache(maxsize=1)
+def _design(pairs: Pairs) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Each pair's two unknowns, and the factored normal equations. They cost order³, and serve all sites."""
+    n = pairs.order
+    slots = torch.stack([pairs.a, n + pairs.b])
+    gram = (slots[:, None] * 2 * n + slots).flatten().bincount(minlength=4 * n * n).view(2 * n, -1).double()
+    gram.diagonal().add_(1e-3)  # a constant can move between the two sides
+    return slots, torch.linalg.lu_factor(gram)
 
 
 def sector_readouts(
