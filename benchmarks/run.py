@@ -29,7 +29,8 @@ def main() -> int:
     if arguments.child:
         return answer(arguments.child)
     try:
-        ids = select(arguments.ids or STUDIES, budgets=not arguments.json)
+        everything = [study for study in STUDIES if not (arguments.json and study == "scaling")]  # no peers
+        ids = select(arguments.ids or everything, budgets=not arguments.json)
     except (ValueError, ChildProcessError) as error:
         parser.error(str(error))
     if arguments.list:
