@@ -15,6 +15,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = PALETTE = (
     "#56B4E9",
     "#B8A800",
 )
+INK = "#20242A"
 GREY = "#7A7F87"  # baselines and controls, and nothing else
 
 _axis = {
@@ -28,7 +29,7 @@ pio.templates["mechlib"] = go.layout.Template(
     layout={
         "colorway": PALETTE,
         "colorscale": {"sequential": "Blues", "diverging": "RdBu"},
-        "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": "#20242A"},
+        "font": {"family": "Helvetica, Arial, sans-serif", "size": 13, "color": INK},
         "title": {"x": 0.01, "xanchor": "left", "font": {"size": 16}},
         "height": 420,
         "margin": {"l": 60, "r": 20, "t": 80, "b": 55},

@@ -106,6 +106,10 @@ class Store:
             return None
         return self._stored(config, weights, shipped=not fresh)
 
+    def has(self, config: Config, weights: bool = False) -> bool:
+        """Whether the run is stored, even under `retrain`."""
+        return self._stored(config, weights, shipped=True) is not None
+
     def missing(self, configs: Iterable[C], weights: bool = False) -> list[C]:
         """Those of `configs` that `get` would have to compute."""
         return [config for config in configs if self.find(config, weights) is None]

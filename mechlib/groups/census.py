@@ -8,6 +8,7 @@ import joblib
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy.stats import permutation_test
 
 from mechlib.groups.circuits import FORMATION_SITES, Circuit, classify, voters
 from mechlib.groups.codes import code_sectors
@@ -186,7 +187,7 @@ def proportions(table: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(rate=rows["count"] / rows.n)
 
 
-def paired_p_value(features: pd.DataFrame, seeds: pd.Series, arms: pd.Series, shuffles: int = 9999) -> float:
+def paired_p_value(features: pd.DataFrame, seeds: pd.Series, arms: pd.Series) -> float:
     """A permutation test of "the arm makes no difference to the features", on the seeds that all arms have.
 
     The statistic is the variance between the arms' means, summed over features. Arms are shuffled within each
@@ -194,19 +195,19 @@ def paired_p_value(features: pd.DataFrame, seeds: pd.Series, arms: pd.Series, sh
     """
     width = arms.nunique()
     complete = seeds.map(seeds.value_counts()) == width
-    if width < 2 or not complete.any() or features.empty:
+    if width < 2 or complete.sum() < 2 * width or features.empty:
         return 1.0
     table = features[complete].set_index([seeds[complete], arms[complete]]).sort_index()
-    values, rng = table.to_numpy(dtype=float).reshape(-1, width, table.shape[1]), np.random.default_rng(0)
-    rows, order = np.arange(len(values))[:, None], np.tile(np.arange(width), (len(values), 1))
+    values = table.to_numpy(dtype=float)
 
-    def spread(order: np.ndarray) -> float:
-        return values[rows, order].mean(0).var(0).sum()
+    def spread(*rows: np.ndarray, axis: int) -> np.ndarray:
+        return values[np.stack(rows).astype(int)].mean(-2).var(0).sum(-1)
 
-    observed = spread(order) - 1e-12
-    return (1 + sum(not spread(rng.permuted(order, axis=1)) < observed for _ in range(shuffles))) / (
-        1 + shuffles
+    rows = np.arange(len(values)).reshape(-1, width).T
+    found = permutation_test(
+        rows, spread, permutation_type="samples", alternative="greater", batch=500, rng=0
     )
+    return float(found.pvalue)
 
 
 def _steps(run: Run[Experiment]) -> pd.Index:

@@ -40,6 +40,7 @@ SITES = {
 PRE_ACTIVATION = "blocks.1.mlp.hook_pre"
 FORMATION_SITES = ("MLP 1 input", "MLP 1 output", "final")
 
+# Runs stop by MATURE, and intervene where READABLE is first met. Stored runs are stale if either changes.
 MATURE = 0.995  # test accuracy
 DOMINANT = 0.75  # of the code, less the sign-like sectors, in one family
 READABLE, UNREADABLE = 0.75, 0.25  # a product probe's accuracy

@@ -118,14 +118,14 @@ def _credit(scores: Float[Tensor, "n element"], elements: Elements) -> float:
     return float((1 / (scores[right] >= bar[right]).sum(1)).sum()) / len(scores)
 
 
-def affine_transfer(source: Code, target: Code, splits: int = 10, seed: int = 0) -> float:
+def affine_transfer(source: Code, target: Code, splits: int = 10) -> float:
     """Fit an affine map on two thirds of the elements; how often does it send the rest to their own code?
 
     The answer is chosen among all elements, and the score averaged over random splits.
     """
     cut, scores, target = max(1, 2 * len(source) // 3), [], target - target.mean(0)
     for split in range(splits):
-        order = torch.randperm(len(source), generator=generator(seed, "transfer", split)).to(source.device)
+        order = torch.randperm(len(source), generator=generator(0, "transfer", split)).to(source.device)
         seen, unseen = order[:cut], order[cut:]
         guess = regress(source[seen], target[seen], source[unseen], ridge=0.1)
         scores.append(_credit(guess @ target.T - 0.5 * target.square().sum(1), unseen))

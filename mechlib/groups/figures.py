@@ -15,7 +15,6 @@ from mechlib.groups.circuits import voters
 from mechlib.groups.codes import code_sectors
 from mechlib.groups.group import Group
 
-INK = "#20242A"
 MOST_IN_LEGEND = 12
 
 
@@ -76,7 +75,7 @@ def score_grid(scores: pd.DataFrame, title: str, x_title: str, y_title: str, uni
 def sector_lines(curves: pd.DataFrame, group: Group, y: str, title: str) -> go.Figure:
     """Column `y` by "step", coloured by "sector" (ink for what is not one), with a panel for each "panel"."""
     rows = -(-curves.panel.nunique() // 3)
-    colours = dict.fromkeys(curves.sector, INK) | sector_colours(group)
+    colours = dict.fromkeys(curves.sector, plots.INK) | sector_colours(group)
     figure = px.line(
         curves.round(3),
         "step",
@@ -198,7 +197,7 @@ def symbol_legend(figure: go.Figure) -> go.Figure:
     for trace in figure.select_traces(lambda trace: trace.mode == "markers"):
         colour, symbol = trace.name.rsplit(", ", 1)
         entries[0, colour] = {"color": trace.marker.color, "symbol": "square"}
-        entries[1, symbol] = {"color": INK, "symbol": f"{trace.marker.symbol}-open"}
+        entries[1, symbol] = {"color": plots.INK, "symbol": f"{trace.marker.symbol}-open"}
         trace.showlegend = False
     for (_, name), marker in sorted(entries.items()):
         figure.add_scatter(x=[None], y=[None], mode="markers", name=name, marker=marker | {"size": 10})
@@ -213,7 +212,7 @@ def site_panel(
     figure.add_bar(
         x=list(shares), y=list(shares.values()), marker_color=[colours[n] for n in shares], row=1, col=1
     )
-    greys = [plots.GREY if "random" in name else INK for name in scores]
+    greys = [plots.GREY if "random" in name else plots.INK for name in scores]
     figure.add_bar(x=list(scores), y=list(scores.values()), marker_color=greys, row=1, col=2)
     figure.update_layout(
         xaxis_title="irrep", yaxis_title="share", xaxis2_title="intervention", yaxis2_title="accuracy"

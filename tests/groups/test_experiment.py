@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy import stats
 
+from mechlib.configs import key
 from mechlib.groups import Experiment, Switch, classify, load_group
 from mechlib.groups.census import census_table, collect, crossing, paired_p_value, proportions, shares_table
 from mechlib.groups.stack import fill, train_stack
@@ -120,11 +121,15 @@ def shipped_recipes():
 
 
 @pytest.mark.parametrize("record", shipped_recipes())
-def test_shipped_runs_replay_their_first_losses(record, monkeypatch):
+def test_shipped_runs_replay_their_first_losses(record, monkeypatch, request):
     config, stored = record["config"], record["metrics"]["first_losses"]
     group = load_group(config["group"]["name"])
     assert group.fingerprint == config["group"]["fingerprint"]
-    experiment = Experiment(**config | {"group": group, "recipe": Recipe(**config["recipe"]), "switch": None})
+    switch = config["switch"] and Switch(config["switch"]["step"], Recipe(**config["switch"]["recipe"]))
+    experiment = Experiment(
+        **config | {"group": group, "recipe": Recipe(**config["recipe"]), "switch": switch}
+    )
+    assert key(experiment) == f"group/{request.node.callspec.id}"
     monkeypatch.setattr("mechlib.groups.experiment.measure_circuit", lambda *_: {})
     assert experiment.compute(Job(stop_after=len(stored))).metrics["first_losses"] == pytest.approx(
         stored, abs=2e-5

@@ -19,6 +19,8 @@ def test_every_rule_fails_on_models_that_have_learned_nothing(tmp_path):
     assert {claim["id"]: claim["verdict"] for claim in result["claims"]} == {
         f"S5-{number}": "differs" for number in range(1, 15)
     }
+    for claim in result["claims"]:  # not only by the check that names the circuit
+        assert not all(holds for check, holds in claim["checks"].items() if "the model is" not in check)
 
 
 def test_a_table_that_never_generalises_gets_a_report_that_says_so(tmp_path):
@@ -40,3 +42,10 @@ def test_a_table_that_never_generalises_gets_a_report_that_says_so(tmp_path):
 def test_a_misspelt_optimizer_stops_the_run(tmp_path):
     with pytest.raises(NotebookFailed, match="Did you mean 'muon'"):
         execute(STEM, tmp_path, {"optimizers": "adamw,moun"})
+
+
+def test_a_setting_that_the_base_already_has_is_no_second_model(tmp_path):
+    parameters = {"preset": "smoke", "steps": 2, "optimizers": "sgd", "embed_std": 0.02, "dropout": 0}
+    stop = "assert list(models.arm) == ['sgd', 'sgd, half the decay']; raise KeyError('each once')"
+    with pytest.raises(NotebookFailed, match="each once"):
+        execute(STEM, tmp_path, parameters, after={"models": stop})
