@@ -27,12 +27,10 @@ unit: $(READY)
 
 # nbval runs a notebook in its own folder, so it gets copies.
 smoke: $(READY)
-ifneq ($(NOTEBOOKS),)
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && cp $(NOTEBOOKS) "$$scratch" && \
 	python="$$PWD/$(PY)" && cd "$$scratch" && \
 	MECHLIB_PRESET=smoke MECHLIB_PROGRESS=0 MECHLIB_CACHE="$$scratch/cache" PLOTLY_RENDERER=plotly_mimetype \
 	"$$python" $(PYTEST) --dist loadscope --nbval-lax --nbval-current-env $(notdir $(NOTEBOOKS))
-endif
 
 lab: $(READY)
 	JUPYTER_PREFER_ENV_PATH=1 $(PY) -m jupyterlab notebooks

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -103,3 +103,9 @@ def _check_format(path: Path, version: int) -> None:
         raise ValueError(
             f"{path} is in format {version}, from a newer mechlib; this one reads up to {FORMAT}"
         )
+
+
+def visible_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files under `folder` with one of `suffixes` in any case, sorted, less the hidden ones."""
+    shown = (f for f in folder.rglob("*") if not any(part[0] == "." for part in f.relative_to(folder).parts))
+    return sorted(file for file in shown if file.suffix.lower() in suffixes and file.is_file())

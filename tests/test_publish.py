@@ -57,8 +57,6 @@ def test_publishing_writes_what_is_committed_and_changes_nothing_the_second_time
 
 
 def test_the_readme_agrees_with_the_committed_claims():
-    if not any(ROOT.glob("data/claims/*.json")):
-        pytest.skip("no report is published")
     assert (ROOT / "README.md").read_text("utf-8") == with_scoreboard(ROOT), "run python -m tools.scoreboard"
 
 

@@ -119,8 +119,8 @@ def test_the_index_lists_every_claim_and_a_run_that_stopped(site, visit):
 
 
 def test_the_committed_reports_draw_every_figure(tmp_path, visit):
-    if not (published := sorted(ROOT.glob("data/claims/*.json"))):
-        pytest.skip("no report is published")
+    published = sorted(ROOT.glob("data/claims/*.json"))
+    assert len(published) == len(list(ROOT.glob("notebooks/*.ipynb")))
     (tmp_path / "claims").symlink_to(ROOT / "data" / "claims")
     for claims in published:
         (tmp_path / f"{claims.stem}.ipynb").symlink_to(ROOT / "notebooks" / f"{claims.stem}.ipynb")

@@ -13,7 +13,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from mechlib.files import digest
+from mechlib.files import digest, visible_files
 from mechlib.locations import MissingData, public_data
 
 MAX_BYTES = 2**30
@@ -52,12 +52,8 @@ def from_documents(name: str, documents: Sequence[str]) -> Corpus:
 
 def read_documents(path: Path) -> list[str]:
     """One document for each text file, and for each line of JSON Lines. Empty ones are left out."""
-    files = [path]
-    if path.is_dir():
-        visible = (f for f in path.rglob("*") if not any(p[0] == "." for p in f.relative_to(path).parts))
-        files = sorted(f for f in visible if f.suffix.lower() in SUFFIXES and f.is_file())
-        if not files:
-            raise ValueError(f"{path} holds no file that ends in {', '.join(SUFFIXES)}")
+    if not (files := visible_files(path, SUFFIXES) if path.is_dir() else [path]):
+        raise ValueError(f"{path} holds no file that ends in {', '.join(SUFFIXES)}")
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise ValueError(f"{path} holds {size:,} bytes, and the limit is {MAX_BYTES:,}; pass a part of it")
     documents = [normalize("NFC", tidy) for file in files for text in _texts(file) if (tidy := _tidy(text))]

@@ -47,7 +47,6 @@ class Scores:
     squares: Rate
     flipped: Rate
     boards: Rate
-    by_square: NDArray[np.floating]
 
     def values(self) -> dict[str, float]:
         return {name: getattr(self, name).value for name in ("squares", "flipped", "boards")}
@@ -59,7 +58,6 @@ def score_boards(positions: Positions, guesses: NDArray[np.uint8], basis: Basis)
         squares=Rate(positions, right.sum(1), positions.board.squares),
         flipped=Rate(positions, (right & flipped).sum(1), flipped.sum(1)),
         boards=Rate(positions, right.all(1)),
-        by_square=right.mean(0),
     )
 
 

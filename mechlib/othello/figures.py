@@ -12,7 +12,7 @@ from mechlib import plots
 from mechlib.othello.boards import neighbours
 from mechlib.othello.engine import board
 
-FELT, GOLD, BLACK, WHITE = "#E4E9E2", "#F0C030", "#20242A", "#FFFFFF"
+FELT, GOLD, BLACK, WHITE = "#E4E9E2", "#F0C030", plots.INK, "#FFFFFF"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mechlib.files import visible_files
 from mechlib.othello.engine import board
 from mechlib.othello.games import Games, Moves, first_illegal
 
@@ -91,9 +92,8 @@ def _files(path: Path) -> list[Path]:
         raise FileNotFoundError(f"there is no file or folder of games at {path}")
     if not path.is_dir():
         return [path]
-    found = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in SUFFIXES and file.is_file()]
-    if shown := [f for f in found if not any(part.startswith(".") for part in f.relative_to(path).parts)]:
-        return shown
+    if found := visible_files(path, SUFFIXES):
+        return found
     raise ValueError(f"{path} holds no file of games ({', '.join(SUFFIXES)})")
 
 

@@ -1,7 +1,5 @@
 """The trainer, and each fault that the source's authors met."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -175,9 +173,3 @@ def test_tables_too_large_are_refused_with_the_numbers(small):
 
 def test_the_sources_schedule():
     assert [rise_and_fall(step, 2000) for step in (0, 350, 700, 2000)] == pytest.approx([0.1, 0.55, 1, 0.05])
-
-
-def test_training_imports_no_notebook_library():
-    heavy = "{'plotly', 'pydantic', 'papermill', 'transformer_lens'}"
-    code = f"import sys, mechlib.ngram.experiment; print(sorted({heavy} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

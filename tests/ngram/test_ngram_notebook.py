@@ -22,8 +22,13 @@ def corpus(documents, tmp_path, monkeypatch):
     return str(path)
 
 
-def test_every_rule_fails_on_tables_that_do_nothing(corpus, tmp_path):
-    result = execute("03_ngram_gap", tmp_path, {"preset": "smoke", "corpus": corpus}, {"setup": NULL_MODEL})
+def test_every_rule_fails_on_tables_that_do_nothing(corpus, documents, tmp_path):
+    namesake = tmp_path / "other" / "my corpus.jsonl"
+    namesake.parent.mkdir()
+    namesake.write_text("\n".join(json.dumps({"text": text[::-1]}) for text in documents))
+    parameters = {"preset": "smoke", "corpus": corpus, "second_corpus": str(namesake)}
+    result = execute("03_ngram_gap", tmp_path, parameters, {"setup": NULL_MODEL})
+    assert result["claims"][8]["finding"].count("Test loss on my corpus.jsonl") == 2
     assert {claim["id"]: claim["verdict"] for claim in result["claims"]} == {
         f"NG-{n}": "differs" for n in range(1, 11)
     }

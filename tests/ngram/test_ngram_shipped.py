@@ -1,7 +1,6 @@
 """A shipped run must not outlive the code that made it."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -33,10 +32,7 @@ def recipes():
 
 
 @pytest.mark.parametrize(("stem", "record"), recipes())
-def test_a_shipped_runs_first_losses_replay(stem, record, monkeypatch):
-    shared = Path(__file__).parents[3] / "shared" / "data"
-    if shared.is_dir():
-        monkeypatch.setenv("MECHLIB_DATA", str(shared))
+def test_a_shipped_runs_first_losses_replay(stem, record):
     experiment, losses = rebuilt(record["config"]), record["metrics"]["first_losses"]
     assert key(experiment) == f"ngram/{stem}"
     try:

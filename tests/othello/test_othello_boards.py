@@ -107,7 +107,6 @@ def test_scores_count_squares_flipped_discs_and_whole_boards():
     flipped = np.bitwise_count(positions.flipped).sum()
     scores = score_boards(positions, guesses, "black")
     assert scores.values() == {"squares": 71 / 72, "flipped": (flipped - 1) / flipped, "boards": 0.5}
-    assert sorted(scores.by_square)[:2] == [0.5, 1]
 
 
 def test_the_baselines_have_their_known_values():

@@ -35,6 +35,8 @@ def test_every_rule_fails_on_models_that_have_learned_nothing_of_a_users_games(t
     assert {claim["id"]: claim["verdict"] for claim in result["claims"]} == {
         f"OTH-{number}": "differs" for number in range(1, 12)
     }
+    for claim in result["claims"][6:9]:  # not only by their first check, that the model has learned at all
+        assert not all(list(claim["checks"].values())[1:])
     assert result["inputs"] == {"games": 31, "skipped": 1}
     cells = nbformat.read(tmp_path / f"{STEM}.ipynb", 4).cells
     pages = [output.get("data", {}).get("text/html", "") for c in cells for output in c.get("outputs", [])]

@@ -2,18 +2,17 @@ import struct
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mechlib.locations import MissingData
+from mechlib.locations import MissingData, data_folder
 from mechlib.othello import readers, wthor
 from mechlib.othello.games import random_games
 from mechlib.othello.readers import read_games
 
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+DATA = data_folder()
 needs_data = pytest.mark.skipif(not (DATA / "wthor").is_dir(), reason="the public games are not here")
 TWO = ["f5d6c3d3c4", "f5f6e6f4"]
 
@@ -181,8 +180,7 @@ def test_without_a_network_the_error_says_which_files_go_where(publisher, monkey
 
 
 @needs_data
-def test_the_whole_wthor_base_replays(monkeypatch):
-    monkeypatch.setenv("MECHLIB_DATA", str(DATA))
+def test_the_whole_wthor_base_replays():
     found = wthor.read_wthor()
     assert found.inputs == {"games": 137_548, "skipped": 0}
     assert (found.games.lengths < 60).sum() == 6_859

@@ -118,8 +118,7 @@ def shipped():
 
 
 @pytest.mark.parametrize("record", shipped())
-def test_a_shipped_runs_first_losses_replay(record, monkeypatch, request):
-    monkeypatch.setenv("MECHLIB_DATA", str(bundled("").parent / "shared" / "data"))
+def test_a_shipped_runs_first_losses_replay(record, request):
     config, losses = record["config"], record["metrics"]["first_losses"][:3]
     source = (Championship if "base" in config["source"] else Synthetic)(**config["source"])
     parts = {"source": source, "recipe": Recipe(**config["recipe"]), "checks": Checks(**config["checks"])}

@@ -109,12 +109,13 @@ def test_games_enter_the_key_by_content_and_wthor_by_name(tmp_path, monkeypatch)
 def test_memory_does_not_grow_with_the_number_of_games():
     def peak(steps):
         tracemalloc.start()
-        replace(TINY, steps=steps, batch=64).compute(Job(stop_after=20))
+        replace(TINY, steps=10**9, batch=64).compute(Job(stop_after=steps))
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
 
-    assert peak(20) + 100_000 > peak(10**9)
+    peak(2)  # whatever is compiled or imported once
+    assert peak(100) < peak(10) + 100_000  # 90 more batches of moves alone would be 184 kB
 
 
 @pytest.mark.parametrize("fast", [False, True])
