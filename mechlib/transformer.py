@@ -67,14 +67,17 @@ class Attention(nn.Module):
         """Attend causally. With fewer queries than keys, the queries are the last positions'."""
         queries, keys = q.shape[1], k.shape[1]
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        if queries == keys and not self.hook_pattern._forward_hooks:  # the fused kernel hides the pattern
+        # The fused kernel hides the pattern. In bfloat16 on a CPU, it and softmax are 3 to 4 times slower.
+        half = q.is_cpu and q.dtype == torch.bfloat16
+        if queries == keys and not (half or self.hook_pattern._forward_hooks):
             z = F.scaled_dot_product_attention(
                 q, k, v, dropout_p=self.dropout.p * self.training, is_causal=True
             )
         else:
             future = q.new_full((queries, keys), -torch.inf).triu(keys - queries + 1)
             scores = torch.add(future, q @ k.mT, alpha=q.shape[-1] ** -0.5)
-            z = self.dropout(self.hook_pattern(scores.softmax(-1))) @ v
+            pattern = (scores.float() if half else scores).softmax(-1).to(v.dtype)
+            z = self.dropout(self.hook_pattern(pattern)) @ v
         return self.hook_z(z.transpose(1, 2))
 
 

@@ -34,6 +34,16 @@ def test_watching_the_pattern_changes_nothing(model, tokens):
     assert seen["blocks.1.attn.hook_pattern"].triu(1).count_nonzero() == 0
 
 
+def test_attention_in_bfloat16_follows_float32(model, tokens):
+    block = model.blocks[0]
+    heads = [t.detach().bfloat16().requires_grad_() for t in block.project(model.embed_tokens(tokens))]
+    half, single = block.attn.mix(*heads), block.attn.mix(*(t.float() for t in heads))
+    assert half.dtype == torch.bfloat16
+    torch.testing.assert_close(half.float(), single, rtol=0, atol=0.02)
+    slopes = (torch.autograd.grad(z.float().square().sum(), heads) for z in (half, single))
+    torch.testing.assert_close(*slopes, rtol=0.05, atol=0.05)
+
+
 def test_the_last_queries_alone_match_the_whole_pass(model, tokens):
     block = model.blocks[0]
     q, k, v = block.project(model.embed_tokens(tokens))
