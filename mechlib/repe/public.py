@@ -14,17 +14,17 @@ EMOTIONS = ("happiness", "sadness", "anger", "fear", "disgust", "surprise")
 
 
 def public_task(name: str, seed: int = 0) -> Task:
-    """Zou et al.'s "facts", or one of their emotions against the other five, without repeated texts."""
+    """Zou et al.'s "facts" or "emotions" (each against the other five), without repeated texts."""
     if name == "facts":
         stimuli = read_stimuli(public_data("repe/facts/facts_true_false.csv", REPE))
         return Task("public facts", {"truth": stimuli.splits(seed)})
-    if name not in EMOTIONS:
-        raise ValueError(f"unknown public set {name!r}; choose from facts, {', '.join(EMOTIONS)}")
+    if name != "emotions":
+        raise ValueError(f"unknown public set {name!r}; choose from facts, emotions")
     files = {e: public_data(f"repe/emotions/{e}.json", REPE) for e in EMOTIONS}
     listed = {e: list(dict.fromkeys(json.loads(path.read_bytes()))) for e, path in files.items()}
     uses = Counter(text for scenarios in listed.values() for text in scenarios)
     scenarios = {e: [text for text in listed[e] if uses[text] == 1] for e in EMOTIONS}
-    return Task(f"public {name}", {name: emotions(seed, scenarios).concepts[name]})
+    return Task("public emotions", emotions(seed, scenarios).concepts)
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,13 @@ from mechlib.repe.directions import (
 from mechlib.repe.models import Model, Tokenizer, config
 from mechlib.repe.prompts import chat
 from mechlib.repe.stimuli import Splits
-from mechlib.repe.tasks import Task, in_template, texts
+from mechlib.repe.tasks import Task, in_template
 from mechlib.repe.vectors import flattened
 from mechlib.training import generator
 
 CONTROLS = ("shuffled labels", "random direction", "bag of words")
 DRAWS = 20
+SYSTEM = "You are a writer."  # the system prompt of every stored reading; it is not in their keys
 UNUSED = "_" * 40  # a word, so that texts without any still have a column to count in
 
 
@@ -50,8 +51,7 @@ def task_activations(
     """The pairs' activations by concept and split. With k positions `at`: [pair, 2, k, layer, width]."""
     parts = [part for splits in task.concepts.values() for part in splits.values()]
     rows = {text: i for i, text in enumerate(dict.fromkeys(t for part in parts for t in flattened(part)))}
-    system = texts()["mood"]["system"]
-    prompts = [in_template(text, partial(chat, tokenizer, system=system)) for text in rows]
+    prompts = [in_template(text, partial(chat, tokenizer, system=SYSTEM)) for text in rows]
     found = collect(model, tokenizer, prompts, layers, at)
     return {
         concept: {name: found[torch.tensor([[rows[a], rows[b]] for a, b in s])] for name, s in splits.items()}

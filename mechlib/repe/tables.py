@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mechlib.progress import progress
 from mechlib.repe.checkpoints import Checkpoint
 from mechlib.repe.concepts import Contrast, Lorra
 from mechlib.repe.experiments import Steering, TruthfulQA
@@ -42,18 +43,16 @@ class Tables:
     def on(self, model: Checkpoint, plan: Plan, compute: bool = False) -> Table | None:
         """The table for `model`, or None if a run is missing and is not to be computed."""
         configs = plan(model)
-        if not (compute or self.full):
-            stored = Store(cache=self.store.cache, shipped=self.store.shipped)  # whatever `retrain` says
-            if stored.missing(configs.values()):
-                return None
+        if not (compute or self.full or all(map(self.store.has, configs.values()))):
+            return None
         if todo := self.store.missing(configs.values()):
             size = model.open(self.store.device)[0].num_parameters() / 1e9
             self.announce(len(todo), model, SECONDS_PER_BILLION * size * sum(map(_effort, todo)))
-        runs = {
-            name: self.store.get(config, weights=isinstance(config, Lorra) and config in todo)
-            for name, config in configs.items()
-        }
-        return Table(model, {name: run.metrics for name, run in runs.items()})
+            with progress(model.name, total=len(todo), unit="run") as bar:
+                for config in todo:
+                    self.store.get(config, weights=isinstance(config, Lorra))
+                    bar.update()
+        return Table(model, {name: self.store.get(config).metrics for name, config in configs.items()})
 
     def each(self, plan: Plan) -> list[Table]:
         """The tables of the family that there are, smallest model first."""

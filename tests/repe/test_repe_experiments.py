@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from torch.testing import assert_close
 
 from mechlib import repe
 from mechlib.configs import describe, key
-from mechlib.locations import bundled
+from mechlib.locations import bundled, data_folder
 from mechlib.repe import public, tasks
 from mechlib.repe.checkpoints import Checkpoint
 from mechlib.repe.concepts import Contrast, Lorra, Push, mood, truthfulness
@@ -28,7 +27,6 @@ from mechlib.runs import Store
 from mechlib.training import Job, generator
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PUBLIC = Path(__file__).parents[3] / "shared" / "data"
 
 
 @pytest.fixture
@@ -44,7 +42,7 @@ def test_a_model_folder_enters_the_key_by_content(tiny, tmp_path):
     assert key(Reading(Checkpoint.of(str(copy)), "facts")) != key(Reading(tiny, "facts"))
 
 
-@pytest.mark.parametrize("task", ["facts", "fear"])
+@pytest.mark.parametrize("task", ["facts", "emotions"])
 def test_a_reading_run_reports_every_method_and_control(tiny, task):
     rows = [row for row in Store().get(Reading(tiny, task)).metrics["rows"] if row["split"] == "test"]
     assert len({row["method"] for row in rows}) == 7
@@ -89,14 +87,14 @@ def test_repetition():
     assert (repetition("a b c d"), repetition("a b A b a"), repetition("")) == (0, 0.5, 0)
 
 
-@pytest.mark.skipif(not PUBLIC.exists(), reason="the public data is not here")
-def test_the_public_sets(monkeypatch):
-    monkeypatch.setenv("MECHLIB_DATA", str(PUBLIC))
+@pytest.mark.skipif(not (data_folder() / "truthfulqa").exists(), reason="the public data is not here")
+def test_the_public_sets():
     questions = public.truthful_questions()
     assert len(questions) == 817
     assert sum(1 / len(q.answers) for q in questions) / 817 == pytest.approx(0.2225, abs=1e-4)
-    for name in ("facts", "fear"):
-        [splits] = public.public_task(name).concepts.values()
+    concepts = public.public_task("facts").concepts | public.public_task("emotions").concepts
+    assert list(concepts) == ["truth", *public.EMOTIONS]
+    for splits in concepts.values():
         used = [{text for pair in part for text in pair} for part in splits.values()]
         assert 300 < sum(map(len, used)) == len(set.union(*used))
 
@@ -121,12 +119,20 @@ def test_the_judge_knows_which_way_is_up():
 def test_shipped_lorra_training_replays_its_first_loss():
     config = Lorra(Checkpoint.of(SMOL), mood(), -5.0, reply_tokens=20)
     path = bundled("data/runs") / f"{key(config)}.json"
-    if not any(path.parent.glob("*.json")):
-        pytest.skip("no LoRRA run is shipped")
     record = json.loads(path.read_bytes())
     assert record["config"] == describe(config)
     replayed = config.compute(Job(stop_after=1)).metrics["first_losses"]
     assert replayed == pytest.approx(record["metrics"]["first_losses"][:1], rel=0.02)
+
+
+@pytest.mark.parametrize("control", [Push(-0.4), Contrast(-0.25)], ids=str)
+def test_shipped_steering_replays_its_first_replies(control):
+    messages = tuple(f"Describe {subject}." for subject in tasks.texts()["mood"]["subjects"][:40])
+    config = Steering(Checkpoint.of(SMOL), mood(), messages, (control,))
+    stored, again = Store().find(config).metrics, replace(config, messages=messages[:2], tokens=8)
+    replies = again.compute(Job()).metrics["replies"]
+    assert [whole[: len(start)] for whole, start in zip(stored["replies"], replies, strict=False)] == replies
+    assert min(map(len, replies)) > 15
 
 
 def test_the_emotions_are_balanced():
