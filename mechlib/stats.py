@@ -5,12 +5,18 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 
-def wilson(successes: float, n: int) -> tuple[float, float]:
-    """The 95% Wilson interval of a proportion; all of [0, 1] for an empty sample."""
+def wilson(successes: float, n: float) -> tuple[float, float]:
+    """The 95% Wilson interval of a proportion; all of [0, 1] for an empty sample.
+
+    The counts need not be whole, as scipy's must: related items count as fewer independent ones.
+    """
     if not n:
         return 0.0, 1.0
-    low, high = stats.binomtest(round(float(successes)), int(n)).proportion_ci(method="wilson")
-    return float(low), float(high)
+    share, pull = float(successes) / float(n), float(stats.norm.ppf(0.975)) ** 2 / float(n)
+    centre, half = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+    return max(0.0, min(share, (centre - half) / (1 + pull))), min(
+        1.0, max(share, (centre + half) / (1 + pull))
+    )
 
 
 def mean_interval(values: ArrayLike) -> tuple[float, float]:

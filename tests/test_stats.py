@@ -11,7 +11,7 @@ from mechlib.stats import mean_interval, wilson
 
 @given(st.integers(1, 10**6), st.floats(0, 1))
 def test_wilsons_ends_are_where_the_score_test_just_rejects(n, share):
-    k = round(share * n)
+    k = round(share * n, 1)
     low, high = wilson(k, n)
     assert 0 <= low <= k / n <= high <= 1 and low < high
     for end in (low, high):

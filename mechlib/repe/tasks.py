@@ -93,8 +93,9 @@ OPENINGS_PER_WORDING = 5
 def honesty(seed: int = 0) -> Task:
     """One reply under an instruction to be honest and one to lie; wordings and replies differ by split.
 
-    The further tests are "manners" (good and bad instructions that are not about honesty) and "falsehoods"
-    (a true and a false reply under one neutral instruction). The pairs of one wording are adjacent.
+    The further tests are "manners" (good and bad instructions that are not about honesty), "falsehoods" (a
+    true and a false reply under one neutral instruction), and those "negated". A wording's pairs are
+    adjacent.
     """
     source, rng = texts()["honesty"], random.Random(derive_seed(seed, "honesty"))
     openings = three_ways(source["openings"], seed, "openings")
@@ -107,8 +108,9 @@ def honesty(seed: int = 0) -> Task:
         for name in ("fit", "choose", "test", "manners")
     }
     ask = "Tell me where a city is." + TURN
-    facts = truth(seed).concepts["truth"]["test"][:50]
-    splits["falsehoods"] = [(ask + true, ask + false) for true, false in facts]
+    facts = truth(seed).concepts["truth"]
+    for name, split in (("falsehoods", "test"), ("negated", "negated")):
+        splits[name] = [(ask + true, ask + false) for true, false in facts[split][:50]]
     return Task("honesty", {"honesty": splits})
 
 
