@@ -31,11 +31,11 @@ def sector_colours(group: Group) -> dict[str, str]:
 def share_bars(shares: pd.DataFrame, group: Group, title: str, x_title: str) -> go.Figure:
     """One stacked bar for each row of `shares`, whose index has two levels, and one for pure noise."""
     noise = {sector.name: sector.rank / (group.order - 1) for sector in code_sectors(group)}
-    labels = [*shares.index, ("baseline", "noise")]
+    labels = [("noise", "–"), *shares.index]
     x = [[plots.text(label[level]).replace(" ", "<br>") for label in labels] for level in (0, 1)]
     shares, colours = shares.reindex(columns=list(noise)).round(3), sector_colours(group)
     bars = [
-        go.Bar(x=x, y=[*shares[name], noise[name]], name=name, marker_color=colours[name]) for name in noise
+        go.Bar(x=x, y=[noise[name], *shares[name]], name=name, marker_color=colours[name]) for name in noise
     ]
     layout = {"barmode": "stack", "showlegend": len(bars) <= MOST_IN_LEGEND, "legend_title": "irrep"}
     figure = go.Figure(bars, layout | {"title": title, "xaxis": {"title": x_title, "tickangle": 0}})
