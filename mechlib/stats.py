@@ -14,9 +14,8 @@ def wilson(successes: float, n: float) -> tuple[float, float]:
         return 0.0, 1.0
     share, pull = float(successes) / float(n), float(stats.norm.ppf(0.975)) ** 2 / float(n)
     centre, half = share + pull / 2, (pull * share * (1 - share) + pull**2 / 4) ** 0.5
-    return max(0.0, min(share, (centre - half) / (1 + pull))), min(
-        1.0, max(share, (centre + half) / (1 + pull))
-    )
+    low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
+    return max(0.0, min(share, low)), min(1.0, max(share, high))  # rounding can put an end on the wrong side
 
 
 def mean_interval(values: ArrayLike) -> tuple[float, float]:
