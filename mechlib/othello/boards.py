@@ -12,6 +12,7 @@ from scipy.stats import rankdata
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mechlib.files import digest, tensor_digest
 from mechlib.othello.games import Basis, Games, Positions
 from mechlib.othello.model import Rate, layer_count, outputs
 from mechlib.probes import Probe, fit_probe
@@ -29,6 +30,14 @@ class BoardProbe:
     layer: int
     basis: Basis
     fitted_on: Games = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"the {self.basis} probe of layer {self.layer}"
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.name, tensor_digest(self.probe.state_dict())])
 
     def read(self, x: Float[Tensor, "n width"]) -> NDArray[np.uint8]:
         """[n, square] states."""

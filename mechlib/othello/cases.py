@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from mechlib.configs import Result
+from mechlib.files import digest
 from mechlib.othello.engine import CENTRE, Bits
 from mechlib.othello.games import Games, Positions
 from mechlib.othello.reachability import decide
@@ -32,6 +33,14 @@ class Cases:
 
     def __getitem__(self, rows: Any) -> "Cases":
         return Cases(self.games[rows], np.atleast_1d(self.squares[rows]), self.before[rows], self.after[rows])
+
+    @property
+    def name(self) -> str:
+        return f"{len(self):,} boards"
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.games.moves.tolist(), self.after.mine.tolist(), self.after.yours.tolist()])
 
 
 def last_positions(games: Games) -> Positions:

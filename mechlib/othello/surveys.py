@@ -1,6 +1,7 @@
 """Runs that measure a model on a source's games, so that a report needs neither the wait nor the games."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,6 +19,8 @@ from mechlib.othello.boards import (
     never_flipped_play,
     score_probes,
 )
+from mechlib.othello.cases import Cases
+from mechlib.othello.edits import Edit, edit_errors
 from mechlib.othello.games import Basis, random_games
 from mechlib.othello.model import illegal_rate
 from mechlib.othello.sources import Source
@@ -124,6 +127,39 @@ def stored_probes(run: Run[Probing]) -> list[BoardProbe]:
     return [
         BoardProbe(probe, layer, config.basis, random_games(0, size)) for layer, probe in enumerate(probes)
     ]
+
+
+@dataclass(frozen=True, eq=False)
+class EditSearch:
+    """Each of `settings`, an edit with no probes yet, tried on every unbroken run of `probes`.
+
+    Metrics: "errors" has the mean error of each of `edits()`, averaged over the sets of `cases`.
+    """
+
+    kind: ClassVar[str] = "othello-edits"
+    subject: Subject
+    probes: list[BoardProbe]
+    settings: list[Edit]
+    cases: list[Cases]
+
+    def __str__(self) -> str:
+        boards = sum(map(len, self.cases))
+        return f"{len(self.edits())} edits of the {self.subject.name} model on {boards:,} boards"
+
+    def edits(self) -> list[Edit]:
+        spans = combinations(range(len(self.probes) + 1), 2)
+        return [replace(edit, probes=self.probes[slice(*span)]) for span in spans for edit in self.settings]
+
+    def compute(self, job: Job) -> Result:
+        model = self.subject.model.to(job.device)
+        errors = [edit_errors(model, cases, self.edits()).mean(1) for cases in self.cases]
+        return Result({"errors": np.mean(errors, axis=0).tolist()})
+
+
+def ranked_edits(run: Run[EditSearch]) -> list[Edit]:
+    """A search's edits, from the least error to the most."""
+    edits = run.config.edits()
+    return [edits[i] for i in np.argsort(run.metrics["errors"], kind="stable")]
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from mechlib.configs import key
 from mechlib.locations import MissingData, bundled
 from mechlib.optimizers import Recipe
 from mechlib.othello.boards import never_flipped_play, score_probes
-from mechlib.othello.cases import other_discs, random_cases
-from mechlib.othello.edits import VectorEdit
+from mechlib.othello.cases import make_cases, other_discs, random_cases
+from mechlib.othello.edits import GradientEdit, VectorEdit
 from mechlib.othello.explorer import Explorer, look
 from mechlib.othello.games import random_games
 from mechlib.othello.model import illegal_rate, self_play
 from mechlib.othello.sources import Championship, Synthetic
-from mechlib.othello.surveys import Legality, Probing, Subject, stored_probes
+from mechlib.othello.surveys import EditSearch, Legality, Probing, Subject, ranked_edits, stored_probes
 from mechlib.othello.training import Checks, Training, fast_bfloat16
 from mechlib.runs import Store
 from mechlib.training import Job
@@ -54,6 +54,36 @@ def test_legality_is_measured_on_test_games():
     subject = Subject.untrained("untrained", TINY)
     stored = Legality(subject, TINY.source, 8).compute(Job()).metrics["model"]
     assert stored["value"] == illegal_rate(subject.model, TINY.source.sample("test", 8)).value
+
+
+def planted_search():
+    model = rules.Planted()
+    settings = [VectorEdit(strength=0), VectorEdit()]
+    return EditSearch(
+        Subject("planted", model, "planted"), model.probes(), settings, [random_cases(GAMES, 12)]
+    )
+
+
+def test_a_stored_search_ranks_the_planted_edits_first(tmp_path):
+    Store(cache=tmp_path).get(planted_search())
+    run = Store(cache=tmp_path).get(planted_search())
+    edits, errors = ranked_edits(run), sorted(run.metrics["errors"])
+    assert run.origin == "cached"
+    assert [(edit.layers, edit.strength) for edit in edits] == [
+        (layers, strength) for strength in (0.25, 0) for layers in ([0], [0, 1], [1])
+    ]
+    assert errors[2] == 0 < errors[3]
+
+
+def test_a_search_is_keyed_by_its_probes_settings_and_boards():
+    search, retrained = planted_search(), planted_search()
+    retrained.probes[0].probe.out.weight.mul_(2)
+    games, centre = GAMES.cut(5), np.full(len(GAMES), 14)
+    boards = [make_cases(games, centre), make_cases(games, centre + 1), make_cases(games, centre, "erase")]
+    others = [replace(search, cases=[cases]) for cases in boards]
+    others += [replace(search, probes=search.probes[start : start + 1]) for start in (0, 1)]
+    others += [retrained, replace(search, settings=[GradientEdit(), VectorEdit()])]
+    assert len({key(config) for config in (search, *others)}) == 1 + len(others)
 
 
 def test_the_player_who_ignores_flips_agrees_with_the_rule_book():
