@@ -1,14 +1,14 @@
 """Random games, gradient edits and training, each beside the usual way to do it."""
 
-import copy
 import math
+import sys
 import time
-from dataclasses import replace
 from functools import partial
 
 import torch
 from harness import benchmark, side_by_side
 from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from mechlib.lens import to_lens
 from mechlib.optimizers import Recipe
@@ -21,7 +21,8 @@ from mechlib.othello.sources import Synthetic
 from mechlib.othello.training import Training
 from mechlib.training import Job, train
 
-PEER_RATES = (2e-3, 4e-3, 1e-3, 8e-3)
+# The rates that need the fewest steps: of 2e-3, 4e-3 and 8e-3; and of 5e-4, 1e-3, 2e-3 and 4e-3.
+RATES = {"muon": 8e-3, "adamw": 1e-3}
 
 
 @benchmark("othello-games", target=4, peers=["rust-reversi==1.4.4"])
@@ -87,45 +88,50 @@ def edit(count=256, steps=100):
     return seconds
 
 
-def seconds_to(threshold, config, model, limit=math.inf):
-    """Seconds of training, less measuring, until few enough top moves are illegal; inf past `limit`."""
-    validation, measuring, started = config.source.sample("validation", 200), 0.0, time.perf_counter()
-    optimizers = config.recipe.build(dict(model.named_parameters()))
+def seconds_to(threshold, config, model, every=20):
+    """Seconds of training, less measuring, until few enough top moves are illegal.
 
-    def measure(_step):
+    The rate is constant, and what is measured is an average of about the last 5% of the steps' weights. That
+    stands in for the cool-down of a run whose length is known.
+    """
+    validation, weights = config.source.sample("validation", 200), list(model.parameters())
+    mean, measuring, started = parameters_to_vector(weights).detach(), 0.0, time.perf_counter()
+
+    def measure(step):
         nonlocal measuring
-        now = time.perf_counter()
+        now, latest = time.perf_counter(), parameters_to_vector(weights)
+        mean.lerp_(latest, min(1, every / max(0.05 * step, 1)))
+        vector_to_parameters(mean, weights)
         row = {"seconds": now - started - measuring, "illegal": illegal_rate(model, validation).value}
+        vector_to_parameters(latest, weights)
         measuring += time.perf_counter() - now
         return row
 
     last = train(
         model,
-        [(optimizer, config.rate_factor) for optimizer in optimizers],
+        config.optimizers(model),
         partial(config.loss, model),
         steps=config.steps,
         seed=config.seed,
         job=Job(),
-        clip=lambda: torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip),
+        clip=lambda: torch.nn.utils.clip_grad_norm_(weights, config.clip),
         measure=measure,
-        every=lambda step: step % max(5, 2 ** step.bit_length() // 64) == 0,
-        done=lambda history: history.log[-1]["illegal"] <= threshold or history.log[-1]["seconds"] > limit,
+        every=every,
+        done=lambda history: history.log[-1]["illegal"] <= threshold,
     ).log[-1]
-    return last["seconds"] if last["illegal"] <= threshold else math.inf
+    assert last["illegal"] <= threshold, f"{config.recipe} never reached {threshold:.0%} illegal moves"
+    print(f"{config.recipe}: {last['step']} steps", file=sys.stderr)
+    return last["seconds"]
 
 
 @benchmark("othello-train", target=2)
-def training(threshold=0.08, rates=PEER_RATES):
-    """The same shape, first weights, games, warm-up, clipping and precision. Each rate is held constant.
-
-    A peer's run stops once it has taken longer than the best so far.
-    """
-    config = Training(Synthetic(8), steps=20_000, cooldown=0)
-    model, best = config.untrained(), math.inf
-    config.loss(copy.deepcopy(model), 0).backward()  # compile the engine before any clock starts
-    for rate in rates:
-        plain = replace(config, recipe=Recipe("adamw", rate, decay=0.1, beta2=0.99))
-        best = min(best, seconds_to(threshold, plain, to_lens(model), limit=best))
-    ours = seconds_to(threshold, config, model)
-    assert max(ours, best) < math.inf, f"a side never reached {threshold:.0%} illegal moves"
-    return ours, best
+def training(threshold=0.08):
+    """The same shape, first weights, games, warm-up, clipping and precision."""
+    ours, peer = (
+        Training(Synthetic(8), steps=20_000, cooldown=0, recipe=Recipe(name, rate, decay=0.1, beta2=0.99))
+        for name, rate in RATES.items()
+    )
+    ours.loss(ours.untrained(), 0).backward()  # compile the engine before any clock starts
+    return seconds_to(threshold, ours, ours.untrained()), seconds_to(
+        threshold, peer, to_lens(peer.untrained())
+    )

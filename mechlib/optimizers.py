@@ -28,14 +28,22 @@ def orthogonalise(x: Float[Tensor, "... rows columns"]) -> Float[Tensor, "... ro
 
 
 class Muon(Optimizer):
-    """`torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, in the weights' own precision.
+    """`torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, by default in the weights' own precision.
 
-    torch's works in bfloat16, which is about 20 times slower on a CPU without it, and takes no stack of
-    matrices. Here any leading axes are a stack.
+    torch's always orthogonalises in `bfloat16`, which is about 20 times slower on a CPU without it, and takes
+    no stack of matrices. Here any leading axes are a stack.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float, momentum: float) -> None:
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float,
+        weight_decay: float,
+        momentum: float,
+        bfloat16: bool = False,
+    ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.bfloat16 = bfloat16
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -54,7 +62,8 @@ class Muon(Optimizer):
             for shape, members in by_shape.items():
                 weights, updates = zip(*members, strict=True)
                 rate = group["lr"] * 0.2 * max(shape[-2:]) ** 0.5
-                for weight, update in zip(weights, orthogonalise(torch.stack(updates)), strict=True):
+                stack = torch.stack(updates).bfloat16() if self.bfloat16 else torch.stack(updates)
+                for weight, update in zip(weights, orthogonalise(stack), strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
 
 
@@ -73,7 +82,9 @@ class Recipe:
     beta1: float = 0.9
     beta2: float = 0.999
 
-    def build(self, weights: Mapping[str, Tensor], stack_axes: int = 0) -> list[Optimizer]:
+    def build(
+        self, weights: Mapping[str, Tensor], stack_axes: int = 0, bfloat16: bool = False
+    ) -> list[Optimizer]:
         """The optimizers for `dict(model.named_parameters())`, or for a stack of such weights."""
         settings: dict[str, Any] = {"lr": self.rate, "weight_decay": self.decay, "fused": True}
         if self.optimizer == "sgd":
@@ -83,4 +94,4 @@ class Recipe:
             return [{"adam": Adam, "adamw": AdamW}[self.optimizer](weights.values(), **settings)]
         matrices = {n: w for n, w in weights.items() if n.startswith("blocks.") and w.ndim == 2 + stack_axes}
         rest = [w for name, w in weights.items() if name not in matrices]
-        return [Muon(matrices.values(), self.rate, self.decay, momentum=0.95), AdamW(rest, **settings)]
+        return [Muon(matrices.values(), self.rate, self.decay, 0.95, bfloat16), AdamW(rest, **settings)]

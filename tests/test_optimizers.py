@@ -34,6 +34,15 @@ def test_muon_moves_a_weight_as_torchs_does(shape):
     assert min(error(nesterov=False), error(momentum=0.8), error(weight_decay=0.4)) > 0.03
 
 
+def test_muon_in_bfloat16_follows_float32():
+    start, *gradients = torch.randn(7, 24, 16, generator=generator(0))
+    half, single = (
+        moved(build, start, torch.stack(gradients))
+        for build in (lambda weight: Muon([weight], 0.02, 0.5, 0.95, bfloat16=True), ours)
+    )
+    assert half.dtype == torch.float32 and 0 < (half - single).norm() / single.norm() < 0.02
+
+
 @given(st.integers(1, 9), st.integers(1, 9), st.floats(1e-3, 1e3))
 def test_orthogonalising_applies_the_polynomial_to_the_singular_values(rows, columns, scale):
     x = scale * torch.randn(rows, columns, generator=generator(rows, columns), dtype=torch.float64)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim import Optimizer
 
 from mechlib.configs import Result
 from mechlib.optimizers import Recipe
@@ -20,7 +21,7 @@ from mechlib.othello.games import Games
 from mechlib.othello.model import illegal_rate, othello_shape
 from mechlib.othello.sources import Source, Synthetic
 from mechlib.runs import Run
-from mechlib.training import Job, derive_seed, seeded, train, warm_up
+from mechlib.training import Job, Schedule, derive_seed, seeded, train, warm_up
 from mechlib.transformer import Shape, Transformer
 
 STRENGTHS = (0.0625, 0.125, 0.25, 0.5, 1.0, 2.0)
@@ -143,6 +144,10 @@ class Training:
     def rate_factor(self, step: int) -> float:
         return warm_up(self.warmup)(step) * min(1, (self.steps - step) / max(self.cooldown * self.steps, 1))
 
+    def optimizers(self, model: nn.Module, device: str = "cpu") -> list[tuple[Optimizer, Schedule]]:
+        built = self.recipe.build(dict(model.named_parameters()), bfloat16=fast_bfloat16(device))
+        return [(optimizer, self.rate_factor) for optimizer in built]
+
     def batch_size(self, step: int) -> tuple[int, int]:
         """How many games a step takes, and how many moves of each."""
         longest, ramp = board(self.source.size).longest, self.short_first * self.steps
@@ -164,7 +169,6 @@ class Training:
             self.untrained().to(job.device),
             self.source.sample("validation", self.checks.games),
         )
-        optimizers = self.recipe.build(dict(model.named_parameters()))
         due = {round(self.steps * i / self.checks.times) for i in range(self.checks.times)}
 
         def measure(step: int) -> dict[str, Any]:
@@ -173,7 +177,7 @@ class Training:
 
         history = train(
             model,
-            [(optimizer, self.rate_factor) for optimizer in optimizers],
+            self.optimizers(model, job.device),
             lambda step: self.loss(model, step, job.device),
             steps=self.steps,
             seed=self.seed,
