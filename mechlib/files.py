@@ -62,9 +62,10 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
     )
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path, content: bytes | None = None) -> dict[str, Any]:
+    """The record at `path`, whose `content` may have been read already."""
     try:
-        record = dict(json.loads(path.read_bytes()))
+        record = dict(json.loads(content or path.read_bytes()))
         checksum, version = record.pop("checksum"), record["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise Damaged(path) from error

@@ -18,6 +18,7 @@ from mechlib.runs import Store
 from mechlib.text import NO_MATHS
 
 SMOKE = "The smoke preset only checks that every cell runs."
+LISTED = 300  # runs named on the page; `<out_dir>/runs/` names them all
 
 
 class Report:
@@ -60,7 +61,8 @@ def runs_html(used: Mapping[str, Mapping[str, Any]]) -> str:
     counts = Counter(run["origin"] for run in runs)
     origins = ", ".join(f"{count} {origin}" for origin, count in counts.items()) or "none"
     summary = f"Runs used: {origins}. They took {duration(sum(run['seconds'] for run in runs))} in all."
-    items = "".join(f"<li>{escape(run['run'])}: {run['origin']}</li>" for run in runs)
+    items = "".join(f"<li>{escape(run['run'])}: {run['origin']}</li>" for run in list(runs)[:LISTED])
+    items += f"<li>and {len(runs) - LISTED:,} more</li>" * (len(runs) > LISTED)
     return f"<details><summary>{summary}</summary><ul>{items}</ul></details>"
 
 

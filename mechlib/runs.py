@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from mechlib.archives import ARCHIVE, read_packed
 from mechlib.configs import Config, describe, key
 from mechlib.files import (
     Damaged,
@@ -63,7 +64,11 @@ def read_entry(path: Path, weights: bool) -> tuple[dict[str, Any], dict[str, dic
 
 def read_run(folder: Path, config: C, weights: bool, origin: Origin) -> Run[C] | None:
     """The run as stored under `folder`, or None."""
-    if not (entry := read_entry(folder / f"{key(config)}.json", weights)):
+    name = key(config)
+    entry = read_entry(folder / f"{name}.json", weights)
+    if not (entry or weights):
+        entry = read_packed(folder / f"{config.kind}{ARCHIVE}", name)
+    if not entry:
         return None
     record, parts = entry
     return Run(config, origin, record["about"], record["metrics"], **parts)

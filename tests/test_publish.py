@@ -118,6 +118,31 @@ def test_each_report_ships_and_prunes_only_its_own_runs(tmp_path, ship):
     assert shipped(tmp_path) == {2: False, 3: True, 4: True, 5: True}
 
 
+def test_stacked_runs_ship_in_one_archive_unless_their_weights_do(tmp_path, ship):
+    cache, archive = Store(cache=tmp_path / "cache"), tmp_path / "data" / "runs" / "square.tar.xz"
+    for x in (1, 2, 3):
+        run = cache.get(Square(x), weights=True)
+        cache.add(replace(run, metrics=run.metrics | {"stacked": True}))
+    ship("a", plain=[1, 2, 4], with_weights=[3])
+    assert sorted(path.stem for path in archive.parent.glob("*/*.json")) == sorted(
+        key(Square(x)).split("/")[1] for x in (3, 4)
+    )
+    packed = archive.read_bytes()
+    ship("b", plain=[5])
+    assert archive.read_bytes() == packed
+    ship("a", plain=[2], with_weights=[1])
+    reader = Store(cache=tmp_path / "empty", shipped=archive.parent)
+    run = reader.find(Square(2))
+    assert (run.origin, run.metrics["y"], run.arrays["range"].tolist()) == ("shipped", 4, [0, 1, 2])
+    assert reader.has(Square(1), weights=True) and not reader.has(Square(2), weights=True)
+    assert not reader.has(Square(3))
+    archive.write_bytes(archive.read_bytes()[:-40])
+    assert reader.get(Square(2)).origin == "computed"
+    archive.write_bytes(packed)
+    ship("a", plain=[4])
+    assert not archive.exists()
+
+
 def test_a_refusal_leaves_data_as_it_was(tmp_path, ship, monkeypatch):
     ship("a", plain=[1])
     store = Store(cache=tmp_path / "cache")

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import base64
+import io
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 
 import kaleido
 import nbformat
+from PIL import Image
 
 from mechlib.execution import NotebookFailed, execute, read_notebook
 from mechlib.files import write_bytes
@@ -117,13 +119,21 @@ async def _draw(notebook: nbformat.NotebookNode, figures: dict[str, Any]) -> dic
             if (identity := json.dumps(figure, sort_keys=True)) not in drawn:
                 layout = figure["layout"].get("template", {}).get("layout", {}) | figure["layout"]
                 size = {"width": layout.get("width", WIDTH), "height": layout.get("height", 450)}
-                drawn[identity] = await browser.calc_fig(figure, {"format": "png", "scale": 1, **size})
+                png = await browser.calc_fig(figure, {"format": "png", "scale": 1, **size})
+                drawn[identity] = _in_palette(png)
             return drawn[identity]
 
         for output in outputs(notebook):
             if PLOTLY in output.get("data", {}):
                 output.data["image/png"] = base64.b64encode(await picture(output.data[PLOTLY])).decode()
         return {name: await picture(figure) for name, figure in figures.items()}
+
+
+def _in_palette(png: bytes) -> bytes:
+    """The picture in 256 colours, at about a third of the size."""
+    picture = Image.open(io.BytesIO(png)).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE)
+    picture.save(smaller := io.BytesIO(), "PNG", optimize=True)
+    return smaller.getvalue()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mechlib.files import read_tensors, write_bytes, write_record
+from mechlib.archives import ARCHIVE, pack, unpack
+from mechlib.files import read_record, read_tensors, write_bytes, write_record
 from mechlib.runs import read_entry
 from tools.tidy import check_paths
 
@@ -85,8 +86,17 @@ def _staged(data: Path) -> Iterator[Path]:
     data.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         stage = Path(shutil.copytree(data, Path(scratch) / "data"))
-        old = _files(stage)
+        old, packed = _files(stage), {path: unpack(path) for path in stage.glob(f"runs/*{ARCHIVE}")}
+        for member, content in (item for files in packed.values() for item in files.items()):
+            (stage / "runs" / member).parent.mkdir(exist_ok=True)
+            (stage / "runs" / member).write_bytes(content)
         yield stage
+        for folder in stage.glob("runs/*/"):
+            archive, files = folder.with_name(folder.name + ARCHIVE), _take_stacked(folder)
+            if not files:
+                archive.unlink(missing_ok=True)
+            elif files != packed.get(archive):
+                pack(archive, files)
         new = _files(stage)
     if (size := sum(map(len, new.values()))) > DATA_LIMIT:
         largest = sorted(new, key=lambda name: -len(new[name]))[:3]
@@ -99,6 +109,18 @@ def _staged(data: Path) -> Iterator[Path]:
             write_bytes(data / name, new[name])
     for name in old.keys() - new.keys():
         (data / name).unlink()
+
+
+def _take_stacked(folder: Path) -> dict[str, bytes]:
+    """Remove and return the files that go in an archive: those of stacked runs without weights."""
+    files = {}
+    for path in list(folder.glob("*.json")):
+        record = read_record(path)
+        if "stacked" in record["metrics"] and list(record["parts"]) == ["arrays"]:
+            for file in (path, path.with_suffix(".arrays.safetensors")):
+                files[f"{folder.name}/{file.name}"] = file.read_bytes()
+                file.unlink()
+    return files
 
 
 def _files(folder: Path) -> dict[Path, bytes]:
