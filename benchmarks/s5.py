@@ -1,15 +1,20 @@
 """The S5 study's trainer against TransformerLens, and its classifier."""
 
 import copy
+import statistics
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from harness import benchmark, budget, side_by_side, timed
 from torch.nn import functional as F
 
 from mechlib.groups import Experiment, classify, load_group, measure_circuit, multiply
-from mechlib.groups.stack import train_stack
+from mechlib.groups.stack import fill
 from mechlib.lens import to_lens
 from mechlib.optimizers import Recipe
+from mechlib.runs import Store
 from mechlib.training import Job
 
 ADAMW = Recipe("adamw", 1e-3, 1.0)
@@ -69,9 +74,15 @@ if torch.cuda.is_available():
 
     @benchmark("s5-stacked", target=50)
     def stacked():
-        """Seconds a model for 1,000 steps, measurements included: in a stack of 256, and alone."""
-        plan = [Experiment(load_group("S5"), ADAMW, seed, steps=1000) for seed in range(256)]
+        """Seconds a finished AdamW model: a stack of 256, its compilation included, and one trained alone.
+
+        The one alone takes the stack's mean number of steps.
+        """
+        plan = [Experiment(load_group("S5"), ADAMW, seed) for seed in range(256)]
+        with tempfile.TemporaryDirectory() as folder:
+            store = Store(device="cuda", cache=Path(folder), shipped=Path(folder))
+            ours = timed(lambda: fill(store, plan, weights=True)) / len(plan)
+            steps = statistics.mean(run.metrics["steps"] for run in store.available(plan))
         plan[0].compute(Job("cuda", stop_after=10))
-        return timed(lambda: train_stack(plan, Job("cuda"))) / len(plan), timed(
-            lambda: plan[0].compute(Job("cuda"))
-        )
+        alone = replace(plan[0], steps=round(steps), settle=None)
+        return ours, timed(lambda: alone.compute(Job("cuda")))

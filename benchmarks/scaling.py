@@ -82,7 +82,8 @@ def groups(folder):
     def formation(order):
         tiny = Experiment(load_group(f"C{order}"), recipe, width=16)
         characters.sectors(tiny.group)
-        return partial(circuits.formation_point, tiny.initial_model().eval(), tiny.task())
+        task = tiny.task()
+        return partial(circuits.formation_point, tiny.initial_model().eval(), task.fit, task.test, task.group)
 
     def stored(count):
         store = Store(cache=folder, shipped=folder)

@@ -67,8 +67,13 @@ def class_means(
 ) -> Float[Tensor, "classes width"]:
     """The mean of `x` in each class; the overall mean for a class with no example."""
     mean = x.mean(0)
-    sums = x.new_zeros(classes, x.shape[1]).index_add_(0, y, x - mean)
-    return mean + sums / y.bincount(minlength=classes).clamp(min=1)[:, None]
+    sums = x.new_zeros(classes, x.shape[1]).index_add(0, y, x - mean)
+    return mean + sums / class_sizes(y, classes).clamp(min=1)[:, None]
+
+
+def class_sizes(y: Int[Tensor, " n"], classes: int) -> Int[Tensor, " classes"]:
+    """`y.bincount`, which `torch.vmap` cannot batch."""
+    return y.new_zeros(classes).scatter_add(0, y, torch.ones_like(y))
 
 
 @torch.no_grad()

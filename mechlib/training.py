@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +128,7 @@ def train(
                 history.diverged = True
                 break
             loss.sum().backward()
+            loss = loss.detach()  # its graph remembers the weights' shapes, which `done` may change
             if clip:
                 clip()
             for (optimizer, schedule), base in zip(optimizers, rates, strict=True):
@@ -157,7 +158,7 @@ class _State:
             for j, slots in optimizer.state_dict()["state"].items():
                 tensors |= {f"{i}/{j}/{slot}": value for slot, value in slots.items()}
         tensors["history"] = torch.frombuffer(
-            bytearray(json.dumps(asdict(history)), "ascii"), dtype=torch.uint8
+            bytearray(json.dumps(vars(history)), "ascii"), dtype=torch.uint8
         )
         write_tensors(path, tensors)
 

@@ -39,8 +39,10 @@ class Dropout(nn.Dropout):
     """Dropout that cuts each 64-bit random number into four; torch's draws one an element, slowly."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and self.p and input.is_cpu):
-            return super().forward(input)
+        if not (self.training and self.p):
+            return input
+        if not input.is_cpu:  # torch's own would tie a compiled stack to one number of members
+            return input * (torch.rand(input.shape, device=input.device) >= self.p) / (1 - self.p)
         words = torch.randint(-(2**63), 2**63 - 1, (input.numel() // 4 + 1,))
         draws = words.view(torch.int16)[: input.numel()].view(input.shape)
         keep = (draws.float() - round(self.p * 2**16 - 2**15 - 1)).clamp(0, 1)

@@ -28,12 +28,12 @@ def collect(
 ) -> list[Run[Experiment]]:
     """The runs of `plan`. Missing ones are trained seed by seed, so that a killed sweep leaves balanced arms.
 
-    On this machine's CPU their weights are cached too. A GPU trains them stacked, and it and a cluster bring
-    back only the measurements.
+    A GPU trains them stacked. Their weights are cached too, except from a cluster, which sends back only the
+    measurements.
     """
     missing = sorted(store.missing(plan), key=lambda experiment: experiment.seed)
     if store.device != "cpu" and not scheduler:
-        fill(store, missing)
+        fill(store, missing, weights=True, workers=workers)
     runs = dict(
         zip(
             missing,

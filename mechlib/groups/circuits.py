@@ -1,12 +1,13 @@
 """Measure a two-layer model's circuit at every site, and name it from those measurements."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mechlib.groups.characters import Sector
@@ -20,11 +21,12 @@ from mechlib.groups.codes import (
     product_code,
     r_squared,
     sector_readouts,
+    share_vector,
 )
 from mechlib.groups.group import Group
 from mechlib.groups.interventions import Site
 from mechlib.groups.neurons import coset_test
-from mechlib.groups.task import Task, agreement, observe
+from mechlib.groups.task import Pairs, Task, agreement, observe
 from mechlib.probes import discriminant_probe
 
 SITES = {
@@ -39,6 +41,7 @@ SITES = {
 }
 PRE_ACTIVATION = "blocks.1.mlp.hook_pre"
 FORMATION_SITES = ("MLP 1 input", "MLP 1 output", "final")
+DECIMALS = 5  # of the stored scores; more would double a census's size
 
 # Runs stop by MATURE, and intervene where READABLE is first met. Stored runs are stale if either changes.
 MATURE = 0.995  # test accuracy
@@ -47,27 +50,27 @@ READABLE, UNREADABLE = 0.75, 0.25  # a product probe's accuracy
 LETTERS = {"ψ": "[4,1]", "φ": "[2,1,1,1]", "χ": "[3,2]"}  # the source's names for three sectors of S5
 
 
-def formation_point(model: nn.Module, task: Task) -> dict[str, Any]:
+def formation_point(
+    model: nn.Module, fit: Pairs, test: Pairs, group: Group, fused: bool = True
+) -> dict[str, Tensor]:
     """One moment of training. Codes are measured on test pairs alone, where nothing can be memorised.
 
     "clustering" has an entry for each of `FORMATION_SITES`; "shares" and "readout" a row for each, by sector.
+    Without `fused`, `torch.vmap` can measure a stack of models at once.
     """
-    names = [SITES[site] for site in FORMATION_SITES]
-    fit, test = observe(model, task.fit, names), observe(model, task.test, names)
-    point: dict[str, Any] = {}
-    for side, seen, pairs in (("train", fit, task.fit), ("test", test, task.test)):
-        point[f"{side}_accuracy"] = agreement(seen["logits"], pairs.product)
-        point[f"{side}_loss"] = F.cross_entropy(seen["logits"], pairs.product).item()
-    fit, test = ({name: seen[name].nan_to_num(0, 0, 0) for name in names} for seen in (fit, test))
-    scored = slice(2**20 // task.group.order)  # all of S5's test pairs; a larger group's first ones
-    readouts = [
-        sector_readouts(fit[n], task.fit, test[n][scored], task.test[scored], task.group) for n in names
-    ]
-    return point | {
-        "clustering": [product_clustering(test[n], task.test) for n in names],
-        "shares": [list(irrep_shares(product_code(test[n], task.test), task.group).values()) for n in names],
-        "readout": [list(readout.values()) for readout in readouts],
-    }
+    names, point, seen = [SITES[site] for site in FORMATION_SITES], {}, []
+    for side, pairs in (("train", fit), ("test", test)):
+        found = observe(model, pairs, names, fused=fused)
+        point[f"{side}_accuracy"] = (found["logits"].argmax(-1) == pairs.product).double().mean()
+        point[f"{side}_loss"] = F.cross_entropy(found["logits"], pairs.product)
+        seen.append([found[name].nan_to_num(0, 0, 0) for name in names])
+    scored, rows = slice(2**20 // group.order), []  # all of S5's test pairs; a larger group's first ones
+    for x_fit, x in zip(*seen, strict=True):
+        code = product_code(x, test)
+        readout = sector_readouts(x_fit, fit, x[scored], test[scored], group)
+        rows.append((r_squared(x, code[test.product]), share_vector(code, group), readout))
+    columns = map(torch.stack, zip(*rows, strict=True))
+    return point | dict(zip(("clustering", "shares", "readout"), columns, strict=True))
 
 
 def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
@@ -92,7 +95,7 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
         sites[site] = {
             "shares": irrep_shares(codes[site], task.group),
             "clustering": product_clustering(x, everything),
-            "additive": r_squared(test[name], places[site].additive(task.test)),
+            "additive": r_squared(test[name], places[site].additive(task.test)).item(),
             "force": places[site].force_product(),
         }
         for label, field in (("left", "a"), ("right", "b"), ("product", "product")):
@@ -103,14 +106,16 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
     ideal = {sector.name: ideal_code([sector], code) for sector in code_sectors(task.group)}
     busiest = places["MLP 1 neurons"].interaction_ranking()[:64]
     tuning = Additive.fit(fit[PRE_ACTIVATION][:, busiest], task.fit)
-    return {
-        "train_accuracy": agreement(fit["logits"], task.fit.product),
-        "test_accuracy": agreement(test["logits"], task.test.product),
+    scores = {
         "sites": sites,
         "causal": places[place].ablate(main_sectors(irrep_shares(code, task.group), task.group)),
         "transfer": {name: [affine_transfer(code, c), affine_transfer(c, code)] for name, c in ideal.items()},
         "cosets": coset_test(torch.cat([tuning.left, tuning.right], dim=1), task.group),
     }
+    return {
+        "train_accuracy": agreement(fit["logits"], task.fit.product),
+        "test_accuracy": agreement(test["logits"], task.test.product),
+    } | json.loads(json.dumps(scores), parse_float=lambda number: round(float(number), DECIMALS))
 
 
 def main_sectors(shares: Mapping[str, float], group: Group, cover: float = 0.9) -> list[Sector]:

@@ -12,7 +12,7 @@ from mechlib.groups.characters import Sector, sectors
 from mechlib.groups.group import Group
 from mechlib.groups.model import Elements
 from mechlib.groups.task import Activations, Pairs
-from mechlib.probes import class_means
+from mechlib.probes import class_means, class_sizes
 from mechlib.training import generator
 
 Code = Float[Tensor, "element width"]
@@ -33,10 +33,15 @@ def ideal_code(chosen: Sequence[Sector], like: Tensor) -> Code:
 
 def irrep_shares(code: Code, group: Group) -> dict[str, float]:
     """The share of a code's variance in each sector. Noise gives each its rank over `order - 1`."""
+    return dict(zip((s.name for s in code_sectors(group)), share_vector(code, group).tolist(), strict=True))
+
+
+def share_vector(code: Code, group: Group) -> Float[Tensor, " sector"]:
+    """`irrep_shares` in the order of `code_sectors`."""
     chosen = code_sectors(group)
     energy = (ideal_code(chosen, code).T @ (code - code.mean(0))).square().sum(1)
     parts = torch.stack([part.sum() for part in energy.split([sector.rank for sector in chosen])])
-    return dict(zip((s.name for s in chosen), (parts / parts.sum().clamp(min=TINY)).tolist(), strict=True))
+    return parts / parts.sum().clamp(min=TINY)
 
 
 def product_code(x: Activations, pairs: Pairs) -> Code:
@@ -44,15 +49,15 @@ def product_code(x: Activations, pairs: Pairs) -> Code:
     return class_means(x, pairs.product, pairs.order)
 
 
-def r_squared(x: Tensor, prediction: Tensor) -> float:
+def r_squared(x: Tensor, prediction: Tensor) -> Float[Tensor, ""]:
     """The share of the variance of `x` that `prediction` explains; 0 for a constant `x`."""
     total = (x - x.mean(0)).square().sum()
-    return float(1 - (x - prediction).square().sum() / total) if total > TINY else 0.0
+    return (1 - (x - prediction).square().sum() / total).where(total > TINY, 0.0)
 
 
 def product_clustering(x: Activations, pairs: Pairs) -> float:
     """The share of the variance of `x` that lies between products, not within them."""
-    return r_squared(x, product_code(x, pairs)[pairs.product])
+    return r_squared(x, product_code(x, pairs)[pairs.product]).item()
 
 
 @dataclass(frozen=True)
@@ -88,8 +93,8 @@ def _design(pairs: Pairs) -> tuple[Tensor, tuple[Tensor, Tensor]]:
 
 def sector_readouts(
     x_fit: Activations, fit: Pairs, x_test: Activations, test: Pairs, group: Group
-) -> dict[str, float]:
-    """For each sector, how often that sector of the code alone names the product of a `test` pair.
+) -> Float[Tensor, " sector"]:
+    """For each of `code_sectors`, how often that sector of the code alone names the product of a `test` pair.
 
     The reader is a linear discriminant, fitted on `fit`, whose class means are an affine image of the
     sector's ideal code. A sector that is blind to a normal subgroup scores at most one over its order.
@@ -97,25 +102,25 @@ def sector_readouts(
     centre = x_fit.mean(0)
     x_fit, x_test = x_fit - centre, x_test - centre
     means, total = product_code(x_fit, fit).double(), (x_fit.T @ x_fit).double() / len(fit)
-    counts = fit.product.bincount(minlength=fit.order)[:, None] / len(fit)
+    counts = class_sizes(fit.product, fit.order)[:, None] / len(fit)
     total.diagonal().add_(1e-3 * total.diagonal().mean() + TINY)
-    scores = {}
+    scores = []
     for sector in code_sectors(group):
         basis = ideal_code([sector], means)
-        image = torch.linalg.pinv(basis.T @ (counts * basis), hermitian=True) @ basis.T @ (counts * means)
-        centres = basis @ image
-        weights = torch.linalg.solve(total - centres.T @ (counts * centres), centres.T)
+        gram = basis.T @ (counts * basis)
+        gram.diagonal().add_(TINY)  # some product may have no pair in `fit`
+        centres = basis @ torch.linalg.solve_ex(gram, basis.T @ (counts * means)).result
+        weights = torch.linalg.solve_ex(total - centres.T @ (counts * centres), centres.T).result
         bias = -0.5 * (centres * weights.T).sum(1)
-        scores[sector.name] = _credit(torch.addmm(bias.to(x_test), x_test, weights.to(x_test)), test.product)
-    return scores
+        scores.append(_credit(torch.addmm(bias.to(x_test), x_test, weights.to(x_test)), test.product))
+    return torch.stack(scores)
 
 
-def _credit(scores: Float[Tensor, "n element"], elements: Elements) -> float:
+def _credit(scores: Float[Tensor, "n element"], elements: Elements) -> Float[Tensor, ""]:
     """Accuracy, where elements that tie for the top score share the credit."""
     best = scores.amax(1, keepdim=True)
-    bar = best - 1e-5 * best.abs()
-    (right,) = (scores.gather(1, elements[:, None]) >= bar)[:, 0].nonzero(as_tuple=True)
-    return float((1 / (scores[right] >= bar[right]).sum(1)).sum()) / len(scores)
+    top = (scores >= best - 1e-5 * best.abs()).to(scores.dtype)
+    return (top.gather(1, elements[:, None])[:, 0] / top.sum(1).clamp(min=1)).mean()
 
 
 def affine_transfer(source: Code, target: Code, splits: int = 10) -> float:
@@ -129,7 +134,7 @@ def affine_transfer(source: Code, target: Code, splits: int = 10) -> float:
         seen, unseen = order[:cut], order[cut:]
         guess = regress(source[seen], target[seen], source[unseen], ridge=0.1)
         scores.append(_credit(guess @ target.T - 0.5 * target.square().sum(1), unseen))
-    return sum(scores) / splits
+    return torch.stack(scores).mean().item()
 
 
 def regress(x: Tensor, y: Tensor, new: Tensor, ridge: float = 1e-3) -> Tensor:

@@ -110,6 +110,12 @@ class Experiment:
             pairs = task.batch(step, self.batch)
             return F.cross_entropy(multiply(model, pairs.a, pairs.b), pairs.product)
 
+        def measure(_step: int) -> dict[str, Any]:
+            return {
+                name: x.tolist()
+                for name, x in formation_point(model, task.fit, task.test, self.group).items()
+            }
+
         history = train(
             model,
             self.optimizers(weights),
@@ -118,13 +124,13 @@ class Experiment:
             seed=self.seed,
             job=job,
             clip=partial(torch.nn.utils.clip_grad_norm_, list(weights.values()), self.clip, foreach=True),
-            measure=lambda _step: formation_point(model, task),
+            measure=measure,
             every=self.every,
             done=lambda history: self.settled(history.log),
         )
-        return self.result(model.state_dict(), task, history)
+        return self.result(model.state_dict(), history, job.device)
 
-    def result(self, weights: Mapping[str, Tensor], task: Task, history: History) -> Result:
+    def result(self, weights: Mapping[str, Tensor], history: History, device: str = "cpu") -> Result:
         """The finished run. Its circuit is measured on the float16 weights, which are what is stored.
 
         The arrays are the formation curve: "step", and each entry of `formation_point` along the steps.
@@ -136,6 +142,8 @@ class Experiment:
             (row["step"] for row in history.log if row["test_accuracy"] >= MATURE), None
         )
         if not metrics["diverged"]:
-            metrics |= measure_circuit(Transformer.from_weights(self.shape, half).to(task.table.device), task)
+            metrics |= measure_circuit(
+                Transformer.from_weights(self.shape, half).to(device), self.task(device)
+            )
         curve = {name: torch.tensor([row[name] for row in history.log]) for name in history.log[0]}
         return Result(metrics, curve | {name: curve[name].half() for name in ("shares", "readout")}, half)

@@ -55,7 +55,7 @@ def path_fits(x_fit: Activations, x_test: Activations, task: Task) -> dict[str, 
     features["product"] = [F.one_hot(pairs.product, pairs.order).to(x_fit) for pairs in sides]
     target, truth = interaction(x_fit, x_test)
     inputs = {name: interaction(*both) for name, both in features.items()}
-    return {name: r_squared(truth, regress(fit, target, test)) for name, (fit, test) in inputs.items()}
+    return {name: r_squared(truth, regress(fit, target, test)).item() for name, (fit, test) in inputs.items()}
 
 
 @torch.no_grad()

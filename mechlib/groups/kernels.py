@@ -38,11 +38,11 @@ def table_attention(
     """
     if fused:
         return _TableAttention.apply(q, k, v, queries, keys, keep, summed)
-    scores = (q[queries].unsqueeze(1) * k[keys]).sum(-1) * q.shape[-1] ** -0.5
+    rows = keys.where(keys >= 0, keys[:, :1])  # a key that is present: another model's row may hold NaN
+    scores = (q[queries].unsqueeze(1) * k[rows]).sum(-1) * q.shape[-1] ** -0.5
     pattern = scores.masked_fill(keys.unsqueeze(-1) < 0, -torch.inf).softmax(1) * keep.mT
-    return torch.einsum("qkh,qkhd->qd" if summed else "qkh,qkhd->qhd", pattern, v[keys]).reshape(
-        len(keys), -1, v.shape[-1]
-    )
+    z = (pattern.unsqueeze(-1) * v[rows]).sum(1)  # as a matrix product, it would be one of four terms a row
+    return z.sum(1, keepdim=True) if summed else z
 
 
 def fused_mlp(mlp: MLP, x: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechlib.groups.group import Group
@@ -39,6 +39,10 @@ class Pairs:
         return Pairs(a, b, product, self.order)
 
     @property
+    def columns(self) -> Int[Tensor, "3 pair"]:
+        return torch.stack([self.a, self.b, self.product])
+
+    @property
     def tokens(self) -> Tensor:
         return prompts(self.a, self.b, self.order)
 
@@ -62,19 +66,27 @@ class Task:
         everything = self.pairs(shuffled // n, shuffled % n)
         most = 14_400 if n <= 120 else max(8640, 24 * n)
         self.train, self.fit, self.test = everything[:cut], everything[:cut][:most], everything[cut:][:most]
-        self._epoch: tuple[int, Tensor] | None = None
+        self._epoch: tuple[int, Pairs] | None = None
 
     def pairs(self, a: Elements, b: Elements) -> Pairs:
         return Pairs(a, b, self.table[a, b], self.group.order)
 
-    def batch(self, step: int, size: int) -> Pairs:
-        """The training pairs of a step: each epoch is a new shuffle, less the pairs that fill no batch."""
+    def place(self, step: int, size: int) -> tuple[int, slice]:
+        """A step's epoch, and its part of that epoch's shuffle. Pairs that fill no batch are left out."""
         size = min(size, len(self.train))
         epoch, place = divmod(step, len(self.train) // size)
+        return epoch, slice(place * size, (place + 1) * size)
+
+    def shuffle(self, epoch: int) -> Tensor:
+        """The order of the training pairs in an epoch."""
+        return torch.randperm(len(self.train), generator=generator(self.seed, "epoch", epoch))
+
+    def batch(self, step: int, size: int) -> Pairs:
+        """The training pairs of a step."""
+        epoch, part = self.place(step, size)
         if self._epoch is None or self._epoch[0] != epoch:
-            order = torch.randperm(len(self.train), generator=generator(self.seed, "epoch", epoch))
-            self._epoch = epoch, order.to(self.table.device)
-        return self.train[self._epoch[1][place * size : (place + 1) * size]]
+            self._epoch = epoch, self.train[self.shuffle(epoch)]
+        return self._epoch[1][part]
 
 
 PairEdit = Callable[[Activations, slice], Activations]
@@ -83,11 +95,15 @@ PairEdit = Callable[[Activations, slice], Activations]
 
 @torch.no_grad()
 def observe(
-    model: nn.Module, pairs: Pairs, sites: Iterable[str] = (), edits: Mapping[str, PairEdit] | None = None
+    model: nn.Module,
+    pairs: Pairs,
+    sites: Iterable[str] = (),
+    edits: Mapping[str, PairEdit] | None = None,
+    fused: bool = True,
 ) -> dict[str, Activations]:
     """The last position's activations at `sites`, and its "logits", under `edits`.
 
-    `model` is one of ours, which takes the fast path, or a TransformerLens bridge.
+    `model` is one of ours, which takes the fast path (`multiply`, with `fused`), or a TransformerLens bridge.
     """
     sites, chunks = list(sites), []
     for start in range(0, len(pairs), CHUNK):
@@ -96,7 +112,7 @@ def observe(
         changes = {site: partial(_edit_last, edit, rows, len(chunk)) for site, edit in (edits or {}).items()}
         with edited(model, changes), recorded(model, sites, partial(_last, len(chunk))) as seen:
             ours = isinstance(model, Transformer)
-            logits = multiply(model, chunk.a, chunk.b) if ours else model(chunk.tokens)[:, -1]  # type: ignore[arg-type]
+            logits = multiply(model, chunk.a, chunk.b, fused) if ours else model(chunk.tokens)[:, -1]  # type: ignore[arg-type]
         chunks.append(seen | {"logits": logits})
     return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 

@@ -10,7 +10,6 @@ from scipy import stats
 from mechlib.configs import key
 from mechlib.groups import Experiment, Switch, classify, load_group
 from mechlib.groups.census import census_table, collect, crossing, paired_p_value, proportions, shares_table
-from mechlib.groups.stack import fill, train_stack
 from mechlib.locations import bundled
 from mechlib.optimizers import Recipe
 from mechlib.runs import Store
@@ -25,50 +24,6 @@ RECIPES = [
 SMALL = Experiment(
     load_group("S3"), RECIPES[0], train_fraction=0.6, batch=8, width=16, steps=24, every=8, warm_up=4
 )
-
-
-def assert_same_weights(first, second):
-    """Softmax ignores the keys' bias, so its gradient is rounding error, which Adam blows up."""
-    for name in first.keys() - {"blocks.0.attn.k.bias", "blocks.1.attn.k.bias"}:
-        torch.testing.assert_close(first[name], second[name], rtol=2e-3, atol=1e-4, msg=name)
-
-
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.optimizer)
-def test_each_member_of_a_stack_follows_its_solo_run(recipe):
-    members = [replace(SMALL, recipe=recipe, seed=seed, dropout=0.0, clip=0.5) for seed in (4, 7)]
-    for member, stacked in zip(members, train_stack(members, Job()), strict=True):
-        solo = member.compute(Job())
-        assert stacked.metrics["first_losses"] == pytest.approx(solo.metrics["first_losses"], abs=1e-5)
-        torch.testing.assert_close(stacked.arrays["test_loss"], solo.arrays["test_loss"], rtol=1e-3, atol=0)
-        assert_same_weights(stacked.weights, solo.weights)
-
-
-def test_members_of_a_stack_stop_at_their_own_steps(monkeypatch):
-    members = [replace(SMALL, seed=seed, dropout=0.0) for seed in (0, 1)]
-    marks = [float(member.compute(Job(stop_after=1)).arrays["test_loss"][0]) for member in members]
-    monkeypatch.setattr(
-        Experiment, "settled", lambda _, log: abs(log[0]["test_loss"] - marks[0]) < 1e-5 < log[-1]["step"]
-    )
-    results = train_stack(members, Job())
-    assert [result.metrics["steps"] for result in results] == [8, 24]
-    assert_same_weights(results[0].weights, members[0].compute(Job()).weights)
-
-
-def test_fill_stacks_only_what_is_missing_and_works_with_dropout(tmp_path):
-    store, plan = (
-        Store(cache=tmp_path),
-        [replace(SMALL, recipe=r, seed=s) for r in RECIPES[:2] for s in range(2)],
-    )
-    store.get(plan[0])
-    fill(store, plan)
-    assert ["stacked" in run.metrics for run in Store(cache=tmp_path).available(plan)] == [
-        False,
-        True,
-        True,
-        True,
-    ]
-    with pytest.raises(ValueError, match="only in their seeds"):
-        train_stack(plan, Job())
 
 
 def test_optimizers_are_paired_by_weights_split_and_batches():

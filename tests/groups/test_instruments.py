@@ -87,7 +87,7 @@ def test_a_code_transfers_to_its_own_sector_and_to_no_other():
 def test_readouts_find_only_the_planted_sectors():
     code = planted("[2,1,1,1]") + planted("sign")
     fit, test = (code[p.product] + noise(len(p), 64) for p in (TASK.fit, TASK.test))
-    scores = sector_readouts(fit, TASK.fit, test, TASK.test, S5)
+    scores = dict(zip(SECTORS, sector_readouts(fit, TASK.fit, test, TASK.test, S5).tolist(), strict=True))
     assert scores.pop("[2,1,1,1]") > 0.99
     assert scores.pop("sign") == pytest.approx(1 / 60, abs=1e-3)
     assert max(scores.values()) < 0.05
