@@ -13,6 +13,7 @@ from scipy.stats import permutation_test
 from mechlib.groups.circuits import FORMATION_SITES, Circuit, classify, voters
 from mechlib.groups.codes import code_sectors
 from mechlib.groups.experiment import Experiment
+from mechlib.groups.mechanisms import EARLY_TESTS, MLP_TESTS
 from mechlib.groups.stack import fill
 from mechlib.groups.task import Task
 from mechlib.runs import Run, Store
@@ -71,6 +72,19 @@ def shares_table(models: pd.DataFrame) -> pd.DataFrame:
         run.metrics["sites"][place]["shares"] if "sites" in run.metrics else {} for run, place in places
     ]
     return pd.DataFrame(shares, index=models.index, dtype=float)
+
+
+def mechanism_table(models: pd.DataFrame) -> pd.DataFrame:
+    """For each row of a `census_table`: forcing a product at layer 1's attention and MLP, and the stored
+    tests of `mechanisms`. Those that do not apply to a model, or that its run lacks, are NaN.
+    """
+    rows = [
+        {f"force {site}": run.metrics["sites"][site]["force"] for site in ("attention 1", "MLP 1 output")}
+        | run.metrics.get("mechanism", {})
+        for run in models.run
+    ]
+    columns = ["force attention 1", "force MLP 1 output", *MLP_TESTS, *EARLY_TESTS]
+    return pd.DataFrame(rows, models.index, columns, dtype=float)
 
 
 def site_table(run: Run[Experiment]) -> pd.DataFrame:

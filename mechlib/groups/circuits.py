@@ -25,6 +25,7 @@ from mechlib.groups.codes import (
 )
 from mechlib.groups.group import Group
 from mechlib.groups.interventions import Site
+from mechlib.groups.mechanisms import early_tests, mlp_tests
 from mechlib.groups.neurons import coset_test
 from mechlib.groups.task import Pairs, Task, agreement, observe
 from mechlib.probes import discriminant_probe
@@ -81,6 +82,7 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
     fit's R² (fitted on training pairs, scored on test pairs); and `force`, the success of product patching.
     Of the code where the product forms: `causal`, the ablation of its main sectors; and `transfer`, to and
     from each sector's ideal code. `cosets` tests how MLP 1's 64 most interacting neurons read the operands.
+    `mechanism` holds the `mlp_tests` or, if the product forms before MLP 1, the `early_tests`.
     """
     fit, test = (
         observe(model, task.fit, [*SITES.values(), PRE_ACTIVATION]),
@@ -111,6 +113,9 @@ def measure_circuit(model: nn.Module, task: Task) -> dict[str, Any]:
         "causal": places[place].ablate(main_sectors(irrep_shares(code, task.group), task.group)),
         "transfer": {name: [affine_transfer(code, c), affine_transfer(c, code)] for name, c in ideal.items()},
         "cosets": coset_test(torch.cat([tuning.left, tuning.right], dim=1), task.group),
+        "mechanism": mlp_tests(places["MLP 1 input"], places["MLP 1 neurons"])
+        if place == "final"
+        else early_tests(model, task, fit[SITES["attention 1"]], test[SITES["attention 1"]]),
     }
     return {
         "train_accuracy": agreement(fit["logits"], task.fit.product),

@@ -170,25 +170,17 @@ def share_map(models: pd.DataFrame, shares: pd.DataFrame, group: Group, title: s
         title=title,
         height=520,
         render_mode="svg",
-    ).update_traces(marker_size=11)
+    ).update_traces(marker_size=mark_size(len(points)))
     figure.add_scatter(
         x=corners.real, y=corners.imag, mode="lines", line={"color": plots.GREY, "width": 1}, showlegend=False
     )
-    for model, corner in zip(
-        *np.nonzero((weights.to_numpy() > 0.15) & (models[["sector"]] == "mixed").to_numpy()), strict=True
-    ):
-        spoke = np.array([places[model], corners[corner]]).round(3)
-        figure.add_scatter(
-            x=spoke.real,
-            y=spoke.imag,
-            mode="lines",
-            line={"color": "#D5D9DE", "width": 1},
-            showlegend=False,
-            zorder=-1,
-        )
     for name, corner in zip(weights, 1.24 * corners, strict=False):
         figure.add_annotation(x=corner.real, y=corner.imag, text=name, showarrow=False)
     return symbol_legend(figure).update_xaxes(visible=False).update_yaxes(visible=False, scaleanchor="x")
+
+
+def mark_size(marks: int) -> int:
+    return 10 if marks < 200 else 5
 
 
 def symbol_legend(figure: go.Figure) -> go.Figure:

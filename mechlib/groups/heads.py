@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mechlib.groups.codes import Additive, r_squared, regress
-from mechlib.groups.task import Activations, Pairs, Task, accuracy, agreement, observe
+from mechlib.groups.task import Activations, Pairs, Task, agreement, observe
 from mechlib.sites import edited, recorded
 from mechlib.transformer import Transformer
 
@@ -22,15 +22,15 @@ def head_writes(model: Transformer, pairs: Pairs) -> Float[Tensor, "head pair wi
 
 
 @torch.no_grad()
-def frozen_gate_accuracy(bridge: nn.Module, task: Task, pairs: int = 2000) -> float:
+def frozen_gate_accuracy(model: nn.Module, task: Task, pairs: int = 2000) -> float:
     """Test accuracy when layer 1 attends to every pair as it does on average to training pairs.
 
-    The values still depend on the pair. This needs a TransformerLens bridge: the fast path forms no pattern.
+    The values still depend on the pair.
     """
-    with recorded(bridge, [PATTERN]) as seen:
-        bridge(task.fit[:pairs].tokens)
-    with edited(bridge, {PATTERN: lambda pattern: seen[PATTERN].mean(0).expand_as(pattern)}):
-        return accuracy(bridge, task.test[:pairs])
+    with recorded(model, [PATTERN]) as seen:
+        model(task.fit[:pairs].tokens)
+    with edited(model, {PATTERN: lambda pattern: seen[PATTERN].mean(0).expand_as(pattern)}):
+        return agreement(model(task.test[:pairs].tokens)[:, -1], task.test.product[:pairs])
 
 
 def path_fits(x_fit: Activations, x_test: Activations, task: Task) -> dict[str, float]:

@@ -24,6 +24,7 @@ from mechlib.groups import (
 )
 from mechlib.groups.codes import sector_readouts
 from mechlib.groups.heads import frozen_gate_accuracy, head_writes, patch_positions, path_fits
+from mechlib.groups.mechanisms import mlp_tests
 from mechlib.groups.model import group_shape
 from mechlib.groups.neurons import coset_scores, coset_test, rotate_within_irreps
 from mechlib.groups.subgroups import cosets, subgroup_classes
@@ -124,6 +125,9 @@ def test_interventions_recover_a_planted_circuit():
     assert set(ranking[:125].tolist()) == set(range(125))
     none, top = paths.restore([ranking[:0], ranking[:125]])
     assert none < 0.02 and top == 1
+    found = mlp_tests(operands, paths)
+    assert found["steering"] == 1 and max(found["random steering"], found["additive"]) < 0.05
+    assert found["top quarter"] == paths.restore([ranking[:37]])[0]
     scores = code.ablate([SECTORS["[4,1]"]])
     assert scores["keep"] == 1 and scores["remove"] < 0.05 < 0.9 < scores["remove random"]
     assert scores["keep random"] < 0.2
@@ -216,3 +220,4 @@ def test_heads_sum_to_the_attention_output_and_a_constant_gate_can_be_frozen():
         task = Task(S5, 0.4, 0)
         task.test.product.copy_(observe(model, task.test)["logits"].argmax(-1))
         assert low <= frozen_gate_accuracy(to_lens(model), task, 200) <= high
+        assert low <= frozen_gate_accuracy(model, task, 200) <= high
