@@ -1,14 +1,16 @@
 """A stack of models against the same models trained alone."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from mechlib.groups import Experiment, load_group
-from mechlib.groups.stack import fill, train_stack
+from mechlib.groups.stack import _losses, fill, train_stack
 from mechlib.optimizers import Recipe
 from mechlib.runs import Store
+from mechlib.stacking import Stack
 from mechlib.training import Job
 
 RECIPES = [
@@ -64,6 +66,21 @@ def test_a_stack_that_has_shrunk_resumes_exactly(staggered, tmp_path):
     for resumed, whole in zip(train_stack(staggered, job), train_stack(staggered, Job()), strict=True):
         torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
         torch.testing.assert_close(resumed.arrays, whole.arrays, rtol=0, atol=0)
+
+
+def test_one_trace_serves_every_size_of_stack(monkeypatch):
+    graphs = []
+    backend = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    monkeypatch.setattr(torch, "compile", backend)
+    members = [replace(SMALL, seed=seed, dropout=0.0) for seed in range(5)]
+    stack = Stack([member.initial_model() for member in members])
+    losses = stack.joined(_losses, compiled=True)
+    alone = [member.compute(Job(stop_after=1)).metrics["first_losses"][0] for member in members]
+    for size in (5, 3, 2):
+        stack.keep(range(size))
+        batches = torch.stack([member.task().batch(0, 8).columns for member in members[:size]])
+        assert losses(batches).tolist() == pytest.approx(alone[:size], abs=1e-5)
+    assert len(graphs) == 1
 
 
 def test_a_member_that_diverges_spoils_no_other(monkeypatch):
