@@ -118,8 +118,8 @@ def sector_readouts(
 
 def _credit(scores: Float[Tensor, "n element"], elements: Elements) -> Float[Tensor, ""]:
     """Accuracy, where elements that tie for the top score share the credit."""
-    best = scores.amax(1, keepdim=True)
-    top = (scores >= best - 1e-5 * best.abs()).to(scores.dtype)
+    best, worst = scores.amax(1, keepdim=True), scores.amin(1, keepdim=True)
+    top = (scores >= best - 1e-4 * (best - worst)).to(scores.dtype)
     return (top.gather(1, elements[:, None])[:, 0] / top.sum(1).clamp(min=1)).mean()
 
 
