@@ -4,21 +4,24 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from mechlib.configs import Result
+from mechlib.configs import Result, added
 from mechlib.groups.circuits import MATURE, formation_point, measure_circuit
 from mechlib.groups.group import Group
 from mechlib.groups.model import group_shape, multiply
 from mechlib.groups.task import Task
 from mechlib.optimizers import Recipe
-from mechlib.training import History, Job, Schedule, seeded, train, warm_up
+from mechlib.training import History, Job, Schedule, derive_seed, seeded, train, warm_up
 from mechlib.transformer import Shape, Transformer
+
+Draw = Literal["weights", "split", "batches"]
+DRAWS: tuple[Draw, ...] = get_args(Draw)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Experiment:
     """Train a two-layer Transformer to multiply in `group`, and measure its circuit.
 
     `seed` decides the initial weights, the split, the batches and the dropout masks, whatever the recipe.
+    `redraw` draws one of those afresh and keeps the others; the masks go with the "batches".
     The model is measured `every` so many steps. Training ends after `steps` steps or, unless `settle` is
     None, once test accuracy has stayed mature for `settle` steps.
     """
@@ -55,6 +59,11 @@ class Experiment:
     settle: int | None = 600
     every: int = 200
     switch: Switch | None = None
+    redraw: Draw | None = added(None)
+
+    def __post_init__(self) -> None:
+        if self.redraw not in (None, *DRAWS):
+            raise ValueError(f"redraw must be one of {', '.join(DRAWS)}, not {self.redraw!r}")
 
     def __str__(self) -> str:
         parts = [
@@ -63,19 +72,21 @@ class Experiment:
         ]
         if self.switch:
             parts.append(f"then {self.switch.recipe.optimizer} from step {self.switch.step}")
-        return ", ".join(
-            [*parts, f"embeddings {self.embed_std:g}, dropout {self.dropout:g}, seed {self.seed}"]
-        )
+        parts.append(f"embeddings {self.embed_std:g}, dropout {self.dropout:g}, seed {self.seed}")
+        return ", ".join(parts) + (f", {self.redraw} redrawn" if self.redraw else "")
 
     @property
     def shape(self) -> Shape:
         return group_shape(self.group.order, width=self.width, heads=self.heads)
 
+    def seed_of(self, draw: Draw) -> int:
+        return derive_seed(self.seed, "redrawn") if draw == self.redraw else self.seed
+
     def task(self, device: str = "cpu") -> Task:
-        return Task(self.group, self.train_fraction, self.seed, device)
+        return Task(self.group, self.train_fraction, self.seed_of("split"), device, self.seed_of("batches"))
 
     def initial_model(self) -> Transformer:
-        with seeded(self.seed, "weights"):
+        with seeded(self.seed_of("weights"), "weights"):
             return Transformer(self.shape, self.dropout, self.embed_std)
 
     def step_seconds(self) -> float:
@@ -121,7 +132,7 @@ class Experiment:
             self.optimizers(weights),
             loss_at,
             steps=self.steps,
-            seed=self.seed,
+            seed=self.seed_of("batches"),
             job=job,
             clip=partial(torch.nn.utils.clip_grad_norm_, list(weights.values()), self.clip, foreach=True),
             measure=measure,

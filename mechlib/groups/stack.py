@@ -95,7 +95,7 @@ def train_stack(members: Sequence[Experiment], job: Job, pool: Executor | None =
             optimizers,
             loss_at,
             steps=first.steps,
-            seed=first.seed,
+            seed=first.seed_of("batches"),
             job=job,
             clip=lambda: stack.clip(first.clip),
             measure=measure,

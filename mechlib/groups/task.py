@@ -54,8 +54,16 @@ class Task:
     beyond it they are random samples of at most 24 pairs an element (or 8,640), so memory stays bounded.
     """
 
-    def __init__(self, group: Group, train_fraction: float, seed: int, device: str = "cpu") -> None:
+    def __init__(
+        self,
+        group: Group,
+        train_fraction: float,
+        seed: int,
+        device: str = "cpu",
+        batch_seed: int | None = None,
+    ) -> None:
         self.group, self.seed, n = group, seed, group.order
+        self.batch_seed = seed if batch_seed is None else batch_seed
         self.table = torch.tensor(group.table, device=device)
         cut = round(train_fraction * n * n)
         if not 0 < cut < n * n:
@@ -79,7 +87,7 @@ class Task:
 
     def shuffle(self, epoch: int) -> Tensor:
         """The order of the training pairs in an epoch."""
-        return torch.randperm(len(self.train), generator=generator(self.seed, "epoch", epoch))
+        return torch.randperm(len(self.train), generator=generator(self.batch_seed, "epoch", epoch))
 
     def batch(self, step: int, size: int) -> Pairs:
         """The training pairs of a step."""

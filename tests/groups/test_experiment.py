@@ -6,30 +6,47 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
+from small_experiment import RECIPES, SMALL
 
 from mechlib.configs import key
 from mechlib.groups import Experiment, Switch, classify, load_group
 from mechlib.groups.census import census_table, collect, crossing, paired_p_value, proportions, shares_table
+from mechlib.groups.experiment import DRAWS
 from mechlib.locations import bundled
 from mechlib.optimizers import Recipe
 from mechlib.runs import Store
 from mechlib.training import Job
-
-RECIPES = [
-    Recipe("adamw", 1e-3, 1),
-    Recipe("muon", 3e-3, 1),
-    Recipe("adam", 1e-3, 5e-4),
-    Recipe("sgd", 0.2, 5e-4),
-]
-SMALL = Experiment(
-    load_group("S3"), RECIPES[0], train_fraction=0.6, batch=8, width=16, steps=24, every=8, warm_up=4
-)
 
 
 def test_optimizers_are_paired_by_weights_split_and_batches():
     first = {replace(SMALL, recipe=r).compute(Job(stop_after=1)).metrics["first_losses"][0] for r in RECIPES}
     assert len(first) == 1
     assert replace(SMALL, seed=1).compute(Job(stop_after=1)).metrics["first_losses"][0] not in first
+
+
+@pytest.mark.parametrize("redraw", DRAWS)
+def test_a_redraw_changes_one_part_of_the_seed_and_keeps_the_others(redraw):
+    def draws(experiment):
+        task = experiment.task()
+        return experiment.initial_model().embed.weight, task.test.columns, task.shuffle(0)
+
+    same = map(torch.equal, draws(SMALL), draws(replace(SMALL, redraw=redraw)))
+    assert list(same) == [draw != redraw for draw in ("weights", "split", "batches")]
+
+
+def test_redrawn_batches_bring_other_dropout_masks(monkeypatch):
+    monkeypatch.setattr("mechlib.groups.task.Task.shuffle", lambda task, _: torch.arange(len(task.train)))
+
+    def first_loss(**changes):
+        return replace(SMALL, **changes).compute(Job(stop_after=1)).metrics["first_losses"]
+
+    assert first_loss(redraw="batches") != first_loss()
+    assert first_loss(redraw="batches", dropout=0.0) == first_loss(dropout=0.0)
+
+
+def test_a_misspelt_redraw_is_refused():
+    with pytest.raises(ValueError, match="weights, split, batches, not 'weight'"):
+        replace(SMALL, redraw="weight")
 
 
 def test_a_switch_follows_the_first_optimizer_and_then_leaves_it():

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from small_experiment import RECIPES
 
 from mechlib.groups import Experiment, load_group
 from mechlib.groups.stack import train_stack
-from mechlib.optimizers import Recipe
 from mechlib.training import Job
 from mechlib.transformer import Dropout
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-SHORT = Experiment(load_group("S5"), Recipe("adamw", 1e-3, 1), dropout=0.0, steps=60, every=20)
+SHORT = Experiment(load_group("S5"), RECIPES[0], dropout=0.0, steps=60, every=20)
 
 
 def assert_follows(result, solo):
@@ -27,11 +27,7 @@ def test_a_solo_run_follows_the_cpu():
     assert_follows(SHORT.compute(Job("cuda")), SHORT.compute(Job()))
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [SHORT.recipe, Recipe("muon", 3e-3, 1), Recipe("adam", 1e-3, 5e-4), Recipe("sgd", 0.2, 5e-4)],
-    ids=lambda recipe: recipe.optimizer,
-)
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.optimizer)
 def test_the_last_member_of_a_compiled_stack_follows_the_cpu(recipe):
     members = [replace(SHORT, recipe=recipe, seed=seed) for seed in range(3)]
     assert_follows(train_stack(members, Job("cuda"))[-1], members[-1].compute(Job()))

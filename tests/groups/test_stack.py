@@ -5,23 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from small_experiment import RECIPES, SMALL
 
-from mechlib.groups import Experiment, load_group
+from mechlib.groups import Experiment
 from mechlib.groups.stack import _losses, fill, train_stack
-from mechlib.optimizers import Recipe
 from mechlib.runs import Store
 from mechlib.stacking import Stack
 from mechlib.training import Job
-
-RECIPES = [
-    Recipe("adamw", 1e-3, 1),
-    Recipe("muon", 3e-3, 1),
-    Recipe("adam", 1e-3, 5e-4),
-    Recipe("sgd", 0.2, 5e-4),
-]
-SMALL = Experiment(
-    load_group("S3"), RECIPES[0], train_fraction=0.6, batch=8, width=16, steps=24, every=8, warm_up=4
-)
 
 
 def assert_same_weights(first, second):
