@@ -14,6 +14,7 @@ from mechlib import plots
 from mechlib.groups.circuits import voters
 from mechlib.groups.codes import code_sectors
 from mechlib.groups.group import Group
+from mechlib.stats import wilson
 
 MOST_IN_LEGEND = 12
 
@@ -148,6 +149,17 @@ def rate_bars(rates: pd.DataFrame, group: Group, title: str) -> go.Figure:
     )
     figure.update_traces(error_y={"color": plots.GREY, "thickness": 1, "width": 2})
     return plots.tidy_facets(figure).update_layout(showlegend=False).update_xaxes(title=None)
+
+
+def kept_bars(kept: pd.Series, runs: pd.Series, title: str) -> go.Figure:
+    """For each draw, the share of its `runs` that `kept` their irrep."""
+    rate, (low, high) = kept / runs, np.transpose(list(map(wilson, kept, runs)))
+    error = {"array": high - rate, "arrayminus": rate - low, "color": plots.INK, "thickness": 1}
+    bars = go.Bar(
+        x=list(rate.index), y=rate, error_y=error, marker_color=plots.GREY, width=0.4, showlegend=False
+    )
+    figure = go.Figure(bars, {"title": title, "xaxis_title": "drawn afresh", "height": 380})
+    return figure.update_yaxes(title="share of runs", range=[0, 1.03])
 
 
 def share_map(models: pd.DataFrame, shares: pd.DataFrame, group: Group, title: str) -> go.Figure:
