@@ -152,6 +152,8 @@ class EditSearch:
 
     def compute(self, job: Job) -> Result:
         model = self.subject.model.to(job.device)
+        for probe in self.probes:
+            probe.probe.to(job.device)
         errors = [edit_errors(model, cases, self.edits()).mean(1) for cases in self.cases]
         return Result({"errors": np.mean(errors, axis=0).tolist()})
 

@@ -75,6 +75,18 @@ def test_a_stored_search_ranks_the_planted_edits_first(tmp_path):
     assert errors[2] == 0 < errors[3]
 
 
+def test_a_search_takes_its_probes_to_the_device_of_its_job(monkeypatch):
+    devices = set()
+
+    def note_devices(model, cases, edits):
+        devices.update(probe.vectors.device.type for edit in edits for probe in edit.probes)
+        return np.zeros((len(edits), len(cases)))
+
+    monkeypatch.setattr("mechlib.othello.surveys.edit_errors", note_devices)
+    planted_search().compute(Job("meta"))
+    assert devices == {"meta"}
+
+
 def test_a_search_is_keyed_by_its_probes_settings_and_boards():
     search, retrained = planted_search(), planted_search()
     retrained.probes[0].probe.out.weight.mul_(2)
